@@ -1,0 +1,29 @@
+"""Pre-encode image and video datasets into VQGAN tokens or VAE latents.
+
+The names in `__all__` are the public interface; every submodule is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxenc.version import __version__
+
+if TYPE_CHECKING:
+    from jaxenc.dataset.pipeline import training_batches
+    from jaxenc.dataset.reader import open_dataset
+    from jaxenc.models.tokenizer import load_tokenizer
+
+__all__ = ["__version__", "load_tokenizer", "open_dataset", "training_batches"]
+
+# Imported on first use: loader workers and `status` must not pay for JAX.
+_HOMES = {
+    "load_tokenizer": "jaxenc.models.tokenizer",
+    "open_dataset": "jaxenc.dataset.reader",
+    "training_batches": "jaxenc.dataset.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxenc' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

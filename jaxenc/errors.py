@@ -1,0 +1,26 @@
+"""The three ways a job goes wrong, by how much each one stops."""
+
+
+class RequestError(ValueError):
+    """The request is wrong, so running it again won't help. Commands exit 2."""
+
+
+class UnitError(Exception):
+    """A shard, or the storage under it, failed. A rerun may succeed. Commands exit 1."""
+
+
+class SampleError(Exception):
+    """One sample is unusable. It is skipped, and this message goes on file as the reason."""
+
+    def __init__(self, reason: str, *, expected: bool = False) -> None:
+        super().__init__(reason)
+        self.expected = expected
+        """True for a loss that says nothing of the job's health, such as a lasting 404."""
+
+
+def describe(error: BaseException) -> str:
+    """One line that names the cause, without a traceback."""
+    text = " ".join(str(error).split())
+    if isinstance(error, RequestError | UnitError | SampleError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
