@@ -1,0 +1,89 @@
+"""The shape of an autoencoder, as plain data. Importing this module doesn't import JAX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from jaxenc.errors import RequestError
+
+QuantizerKind = Literal["vq", "gumbel", "kl"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """All that decides an `Autoencoder`'s weights. The defaults are taming's f16 with 16,384 codes.
+
+    Levels count from the pixels inwards, and each but the last halves the height and the width.
+    """
+
+    stem_width: int = 128
+    """Channels after the encoder's first convolution: taming's `ch`."""
+    widths: tuple[int, ...] = (128, 128, 256, 256, 512)
+    """Channels of each level: `ch * ch_mult`, or diffusers' `block_out_channels`."""
+    res_blocks: int = 2
+    """Residual blocks in each level of the encoder. The decoder has one more."""
+    attention_levels: tuple[int, ...] = (4,)
+    """Levels in which attention follows each residual block."""
+    mid_attention: bool = True
+    z_channels: int = 256
+    """Channels that leave the encoder (twice as many for "kl") and enter the decoder."""
+    embed_dim: int = 256
+    """Channels of a codebook entry, or of a KL latent."""
+    quantizer: QuantizerKind = "vq"
+    codebook_size: int = 16384
+    """Set to 0 for "kl", which has no codebook."""
+    normalized_codebook: bool = False
+    """Whether latents and entries are scaled to unit length, as in LlamaGen."""
+    quant_conv: bool = True
+    post_quant_conv: bool = True
+    norm_groups: int = 32
+
+    def __post_init__(self) -> None:
+        # Lists arrive from JSON and YAML; tuples keep the value hashable and comparable.
+        object.__setattr__(self, "widths", tuple(self.widths))
+        object.__setattr__(self, "attention_levels", tuple(sorted(set(self.attention_levels))))
+        if self.quantizer == "kl":
+            object.__setattr__(self, "codebook_size", 0)
+        if problem := self._problem():
+            raise RequestError(f"Unsupported architecture: {problem}.")
+
+    def _problem(self) -> str | None:
+        if self.quantizer not in ("vq", "gumbel", "kl"):
+            return f"the quantizer is {self.quantizer!r}, not vq, gumbel or kl"
+        if not self.widths:
+            return "it has no levels"
+        for name in ("stem_width", "res_blocks", "z_channels", "embed_dim", "norm_groups"):
+            if getattr(self, name) < 1:
+                return f"{name} is {getattr(self, name)}, and must be at least 1"
+        if self.discrete and self.codebook_size < 1:
+            return f"codebook_size is {self.codebook_size}, and must be at least 1"
+        for width in (self.stem_width, *self.widths):
+            if width < 1 or width % self.norm_groups:
+                return f"a width of {width} doesn't divide into {self.norm_groups} norm groups"
+        if not set(self.attention_levels) <= set(range(len(self.widths))):
+            return f"attention at levels {self.attention_levels}, but only {len(self.widths)} levels"
+        if self.z_channels != self.embed_dim and not (self.quant_conv and self.post_quant_conv):
+            return f"no convolution joins z_channels {self.z_channels} to embed_dim {self.embed_dim}"
+        if self.normalized_codebook and self.quantizer != "vq":
+            return "only a vq codebook can be normalised"
+        return None
+
+    @property
+    def stride(self) -> int:
+        """Pixels to a code, along one side."""
+        return 1 << (len(self.widths) - 1)
+
+    @property
+    def discrete(self) -> bool:
+        """True if encoding gives codes, False if it gives moments."""
+        return self.quantizer != "kl"
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        if unknown := sorted(set(fields) - {field.name for field in dataclasses.fields(cls)}):
+            raise RequestError(f"Unsupported architecture: unknown settings {', '.join(unknown)}.")
+        return cls(**fields)

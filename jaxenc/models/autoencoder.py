@@ -1,0 +1,199 @@
+"""The convolutional autoencoder that VQGAN, LDM, Stable Diffusion, FLUX and LlamaGen share.
+
+Attributes carry taming's names, so a checkpoint's keys are paths into the module. Arrays are
+`[n, height, width, channels]` and kernels `[height, width, in, out]`.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxenc.models.architecture import Architecture
+from jaxenc.models.blockwise import map_blocks
+from jaxenc.models.quantizers import build_quantizer
+
+SCORES_PER_BLOCK = 1 << 22
+"""Attention scores held at once for each image: 16 MB."""
+
+
+class Conv(nnx.Module):
+    """A square convolution that keeps the size, or halves it with `stride=2`."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, *, stride: int = 1, rngs: nnx.Rngs) -> None:
+        bound = (size * size * inputs) ** -0.5
+        shape = (size, size, inputs, outputs)
+        self.kernel = nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.stride = stride
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        half = self.kernel.shape[0] // 2
+        padding = (half, half) if self.stride == 1 else (0, 1)  # taming pads right and bottom only.
+        y = jax.lax.conv_general_dilated(
+            x,
+            self.kernel[...],
+            (self.stride, self.stride),
+            (padding, padding),
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+        return y + self.bias[None, None, None]
+
+
+class GroupNorm(nnx.Module):
+    def __init__(self, width: int, groups: int) -> None:
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width))
+        self.groups = groups
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def group_mean(values: jax.Array) -> jax.Array:
+            means = values.mean(axis=(1, 2)).reshape(len(x), self.groups, -1).mean(axis=-1)
+            return jnp.repeat(means, x.shape[-1] // self.groups, axis=-1)[:, None, None]
+
+        centred = x - group_mean(x)
+        gain = jax.lax.rsqrt(group_mean(centred**2) + 1e-6) * self.scale[None, None, None]
+        return centred * gain + self.bias[None, None, None]
+
+
+class ResnetBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int, *, rngs: nnx.Rngs) -> None:
+        self.norm1 = GroupNorm(inputs, groups)
+        self.conv1 = Conv(inputs, outputs, 3, rngs=rngs)
+        self.norm2 = GroupNorm(outputs, groups)
+        self.conv2 = Conv(outputs, outputs, 3, rngs=rngs)
+        self.nin_shortcut = Conv(inputs, outputs, 1, rngs=rngs) if inputs != outputs else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        h = self.conv1(jax.nn.silu(self.norm1(x)))
+        h = self.conv2(jax.nn.silu(self.norm2(h)))
+        return h + (x if self.nin_shortcut is None else self.nin_shortcut(x))
+
+
+class AttnBlock(nnx.Module):
+    """One head of self-attention over all positions."""
+
+    def __init__(self, width: int, groups: int, *, rngs: nnx.Rngs) -> None:
+        self.norm = GroupNorm(width, groups)
+        self.q = Conv(width, width, 1, rngs=rngs)
+        self.k = Conv(width, width, 1, rngs=rngs)
+        self.v = Conv(width, width, 1, rngs=rngs)
+        self.proj_out = Conv(width, width, 1, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        n, h, w, c = x.shape
+        normed = self.norm(x)
+        q, k, v = (conv(normed).reshape(n, h * w, c) for conv in (self.q, self.k, self.v))
+
+        def attend(queries: jax.Array) -> jax.Array:
+            return jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", queries, k) * c**-0.5) @ v
+
+        mixed = map_blocks(attend, q, max(1, SCORES_PER_BLOCK // (h * w)))
+        return x + self.proj_out(mixed.reshape(x.shape))
+
+
+class Downsample(nnx.Module):
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, 3, stride=2, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.conv(x)
+
+
+class Upsample(nnx.Module):
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, 3, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.conv(x.repeat(2, axis=1).repeat(2, axis=2))
+
+
+class Level(nnx.Module):
+    """The blocks at one resolution, then the step to the next: down in the encoder, up in the decoder."""
+
+    def __init__(self, shape: Architecture, index: int, inputs: int, *, up: bool, rngs: nnx.Rngs) -> None:
+        width, groups = shape.widths[index], shape.norm_groups
+        count = shape.res_blocks + up
+        attentions = count if index in shape.attention_levels else 0
+        self.block = nnx.List(
+            [ResnetBlock(width if i else inputs, width, groups, rngs=rngs) for i in range(count)]
+        )
+        self.attn = nnx.List([AttnBlock(width, groups, rngs=rngs) for _ in range(attentions)])
+        self.downsample = Downsample(width, rngs=rngs) if not up and index < len(shape.widths) - 1 else None
+        self.upsample = Upsample(width, rngs=rngs) if up and index > 0 else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for i, block in enumerate(self.block):
+            x = block(x)
+            if len(self.attn):
+                x = self.attn[i](x)
+        resample = self.downsample or self.upsample
+        return x if resample is None else resample(x)
+
+
+class Middle(nnx.Module):
+    def __init__(self, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        width, groups = shape.widths[-1], shape.norm_groups
+        self.block_1 = ResnetBlock(width, width, groups, rngs=rngs)
+        self.attn_1 = AttnBlock(width, groups, rngs=rngs) if shape.mid_attention else None
+        self.block_2 = ResnetBlock(width, width, groups, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.block_1(x)
+        return self.block_2(x if self.attn_1 is None else self.attn_1(x))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, shape: Architecture, outputs: int, *, rngs: nnx.Rngs) -> None:
+        inputs = (shape.stem_width, *shape.widths[:-1])
+        self.conv_in = Conv(3, shape.stem_width, 3, rngs=rngs)
+        self.down = nnx.List([Level(shape, i, width, up=False, rngs=rngs) for i, width in enumerate(inputs)])
+        self.mid = Middle(shape, rngs=rngs)
+        self.norm_out = GroupNorm(shape.widths[-1], shape.norm_groups)
+        self.conv_out = Conv(shape.widths[-1], outputs, 3, rngs=rngs)
+
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        x = self.conv_in(pixels)
+        for level in self.down:
+            x = level(x)
+        return self.conv_out(jax.nn.silu(self.norm_out(self.mid(x))))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        inputs = (*shape.widths[1:], shape.widths[-1])
+        self.conv_in = Conv(shape.z_channels, shape.widths[-1], 3, rngs=rngs)
+        self.mid = Middle(shape, rngs=rngs)
+        self.up = nnx.List([Level(shape, i, width, up=True, rngs=rngs) for i, width in enumerate(inputs)])
+        self.norm_out = GroupNorm(shape.widths[0], shape.norm_groups)
+        self.conv_out = Conv(shape.widths[0], 3, 3, rngs=rngs)
+
+    def __call__(self, latents: jax.Array) -> jax.Array:
+        x = self.mid(self.conv_in(latents))
+        for level in reversed(self.up):
+            x = level(x)
+        return self.conv_out(jax.nn.silu(self.norm_out(x)))
+
+
+class Autoencoder(nnx.Module):
+    """Pixels -> `encode` -> latents -> `quantize.encode` -> codes, and back by the two `decode`s."""
+
+    def __init__(self, architecture: Architecture, *, rngs: nnx.Rngs) -> None:
+        z, embed = architecture.z_channels, architecture.embed_dim
+        moments = 1 if architecture.discrete else 2
+        self.architecture = architecture
+        self.encoder = Encoder(architecture, moments * z, rngs=rngs)
+        self.quant_conv = (
+            Conv(moments * z, moments * embed, 1, rngs=rngs) if architecture.quant_conv else None
+        )
+        self.quantize = build_quantizer(architecture, rngs)
+        self.post_quant_conv = Conv(embed, z, 1, rngs=rngs) if architecture.post_quant_conv else None
+        self.decoder = Decoder(architecture, rngs=rngs)
+
+    def encode(self, pixels: jax.Array) -> jax.Array:
+        """Scaled pixels `[n, H, W, 3]` -> latents `[n, h, w, embed_dim]`, or twice as wide for KL."""
+        x = self.encoder(pixels)
+        return x if self.quant_conv is None else self.quant_conv(x)
+
+    def decode(self, latents: jax.Array) -> jax.Array:
+        """Latents `[n, h, w, embed_dim]` -> scaled pixels `[n, H, W, 3]`, not clipped."""
+        return self.decoder(latents if self.post_quant_conv is None else self.post_quant_conv(latents))

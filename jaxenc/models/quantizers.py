@@ -1,0 +1,90 @@
+"""What stands between the encoder and the decoder: a codebook, or a Gaussian.
+
+Each has `encode`, from latents `[n, h, w, c]` to what is stored, and `decode`, from what is stored
+to the decoder's input. Searches are float32 at the highest precision, whatever the latents' type.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxenc.models.architecture import Architecture
+from jaxenc.models.blockwise import map_blocks
+
+SCORES_PER_BLOCK = 1 << 22
+"""Scores held at once for each image: 16 MB."""
+
+
+def best_match(latents: jax.Array, directions: jax.Array, offsets: jax.Array) -> jax.Array:
+    """`argmax(latents @ directions + offsets)`: `[n, h, w, c]`, `[c, k]`, `[k]` -> int32 `[n, h, w]`."""
+
+    def search(rows: jax.Array) -> jax.Array:
+        scores = jnp.matmul(rows, directions, precision="highest") + offsets[None, None]
+        return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+
+    n, h, w, c = latents.shape
+    rows = jax.lax.stop_gradient(latents).astype(jnp.float32).reshape(n, h * w, c)
+    return map_blocks(search, rows, max(1, SCORES_PER_BLOCK // len(offsets))).reshape(n, h, w)
+
+
+class VectorQuantizer(nnx.Module):
+    """The nearest entry of a codebook, by Euclidean distance."""
+
+    def __init__(self, size: int, dim: int, *, normalized: bool, rngs: nnx.Rngs) -> None:
+        self.embedding = nnx.Embed(size, dim, rngs=rngs)
+        self.normalized = normalized
+
+    def project(self, vectors: jax.Array) -> jax.Array:
+        """Vectors as the search compares them: of unit length if the codebook is normalised."""
+        if not self.normalized:
+            return vectors
+        return vectors * jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        codebook = self.project(self.embedding.embedding[...])
+        # |z - e|² = |z|² - 2 (z·e - |e|²/2), and |z|² is the same for every entry.
+        return best_match(self.project(latents), codebook.T, -0.5 * jnp.sum(codebook**2, axis=-1))
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return self.project(self.embedding.embedding[...][codes])
+
+
+class GumbelQuantizer(nnx.Module):
+    """The likeliest code. taming adds Gumbel noise first, even in eval mode; this doesn't."""
+
+    def __init__(self, size: int, dim: int, *, rngs: nnx.Rngs) -> None:
+        self.proj = nnx.Conv(dim, size, (1, 1), rngs=rngs)
+        self.embed = nnx.Embed(size, dim, rngs=rngs)
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        assert self.proj.bias is not None
+        return best_match(latents, self.proj.kernel[0, 0], self.proj.bias[...])
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return self.embed.embedding[...][codes]
+
+
+class DiagonalGaussian(nnx.Module):
+    """No quantizing: the moments are stored, mean first, and sampled when they are read."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        return latents.astype(jnp.float32)
+
+    def decode(self, latents: jax.Array) -> jax.Array:
+        """Takes latents `[..., c]`, or moments `[..., 2c]` for their mean."""
+        return latents[..., : self.dim]
+
+
+Quantizer = VectorQuantizer | GumbelQuantizer | DiagonalGaussian
+
+
+def build_quantizer(architecture: Architecture, rngs: nnx.Rngs) -> Quantizer:
+    size, dim = architecture.codebook_size, architecture.embed_dim
+    if architecture.quantizer == "kl":
+        return DiagonalGaussian(dim)
+    if architecture.quantizer == "gumbel":
+        return GumbelQuantizer(size, dim, rngs=rngs)
+    return VectorQuantizer(size, dim, normalized=architecture.normalized_codebook, rngs=rngs)
