@@ -1,0 +1,88 @@
+"""Picks the weights and their config in a folder, a zip or a Hub repository, from the names alone."""
+
+import dataclasses
+import fnmatch
+import posixpath
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from jaxenc.errors import RequestError
+from jaxenc.models.checkpoints.names import some
+
+SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".msgpack", ".zip")
+"""Of weights files, best first."""
+
+# Where publishers offer one model several times: full precision before half, safetensors before pickles.
+_USUAL_NAMES = (
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.*16.safetensors",
+    "diffusion_pytorch_model.*16.bin",
+    "flax_model.msgpack",
+    "last.ckpt",
+    "ae.safetensors",
+)
+_PIPELINE_FOLDERS = ("vae/", "vqvae/", "movq/")
+_RUN_FOLDERS = ("checkpoints/", "ckpts/")
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """A tree of files, wherever it is. Paths are joined with `/`."""
+
+    entries: Callable[[str], list[str]]
+    """A folder's own entries, its subfolders with a final `/`; none if it isn't a folder."""
+    fetch: Callable[[str], Path]
+    """A local copy of a file."""
+    label: Callable[[str], str]
+    """How messages name a path."""
+
+
+def entries_among(paths: Collection[str], folder: str) -> list[str]:
+    """`Files.entries` for a tree that is known as a flat list of its files."""
+    prefix = f"{folder.rstrip('/')}/" if folder else ""
+    inside = (path.removeprefix(prefix) for path in paths if path.startswith(prefix))
+    return sorted({"".join(path.partition("/")[:2]) for path in inside} - {""})
+
+
+def find_weights(files: Files, folder: str) -> str:
+    """The one weights file that a folder stands for."""
+    entries = [name for name in files.entries(folder) if not name.startswith((".", "__MACOSX"))]
+    here = [name for name in entries if name.lower().endswith(SUFFIXES)]
+    subfolders = [name for name in entries if name.endswith("/")]
+    # A pipeline may also have all its models in one huge file at the top, so its subfolder comes first.
+    inner = [name for name in _PIPELINE_FOLDERS if name in subfolders]
+    if not inner and not here:
+        inner = [name for name in _RUN_FOLDERS if name in subfolders] or subfolders
+    if len(inner) == 1:
+        return find_weights(files, posixpath.join(folder, inner[0][:-1]))
+    if not here:
+        contents = (
+            f"It holds {some(entries)}; name the model's own file or folder." if entries else "It is empty."
+        )
+        raise RequestError(f"{files.label(folder)}: no weights file ({', '.join(SUFFIXES)}). {contents}")
+    for pattern in _USUAL_NAMES:
+        if usual := fnmatch.filter(here, pattern):
+            return posixpath.join(folder, usual[0])
+    if len({Path(name).stem for name in here}) > 1:
+        raise RequestError(f"{files.label(folder)}: several weights files; name one of {some(here)}.")
+    return posixpath.join(folder, min(here, key=lambda name: SUFFIXES.index(Path(name).suffix.lower())))
+
+
+def config_candidates(files: Files, weights: str) -> list[str]:
+    """The files that may be the config of `weights`, likeliest first."""
+    folder, name = posixpath.split(weights)
+    entries, stem = files.entries(folder), Path(name).stem
+    patterns = [
+        f"{base}.{suffix}" for base in (stem, "config", "model") for suffix in ("json", "yaml", "yml")
+    ]
+    found = [name for name in patterns if name in entries]
+    if sum(name.lower().endswith(SUFFIXES) for name in entries) == 1:  # Else they may be another model's.
+        found += fnmatch.filter(entries, "[!.]*.y*ml")
+    paths = [posixpath.join(folder, name) for name in found]
+    if f"{posixpath.basename(folder)}/" in _RUN_FOLDERS:
+        # taming writes a config, named by its date, each time that a run starts or resumes.
+        configs = posixpath.join(posixpath.dirname(folder), "configs")
+        newest_first = sorted(fnmatch.filter(files.entries(configs), "[!.]*.y*ml"), reverse=True)
+        paths += [posixpath.join(configs, name) for name in newest_first]
+    return list(dict.fromkeys(paths))

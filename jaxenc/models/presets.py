@@ -1,0 +1,57 @@
+"""The models that `--model` knows by name. Adding one takes one row."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    source: str
+    """A URL, or a Hub repository."""
+    path: str = ""
+    """The file or subfolder, in a repository that holds more than the one model."""
+    revision: str | None = None
+    pixel_range: str = "signed"
+    resolution: int = 256
+    scale: float | None = None
+    shift: float | None = None
+
+
+_TAMING = "https://heibox.uni-heidelberg.de/d/{}/files/?p=%2Fckpts%2Flast.ckpt&dl=1"
+_LDM = "https://ommer-lab.com/files/latent-diffusion/{}.zip"
+
+PRESETS = {
+    # DALL·E mini feeds 0..1 to weights that were trained on -1..1: the range belongs to its token set.
+    "dalle-mini": Preset(
+        "dalle-mini/vqgan_imagenet_f16_16384",
+        revision="85eb5d3b51a1c62a0cc8f4ccdee9882c0d0bd384",
+        pixel_range="unit",
+    ),
+    "flax-community-f16": Preset("flax-community/vqgan_f16_16384", pixel_range="unit"),
+    "taming-f16-1024": Preset(_TAMING.format("8088892a516d4e3baf92")),
+    "taming-f16-16384": Preset(_TAMING.format("a7530b09fed84f80a887")),
+    "taming-gumbel-f8": Preset(_TAMING.format("2e5662443a6b4307b470")),
+    "vq-f4": Preset(_LDM.format("vq-f4")),
+    "vq-f8": Preset(_LDM.format("vq-f8")),
+    "vq-f8-n256": Preset(_LDM.format("vq-f8-n256")),
+    "sd-vae-ft-ema": Preset("stabilityai/sd-vae-ft-ema", scale=0.18215),
+    "sd-vae-ft-mse": Preset("stabilityai/sd-vae-ft-mse", scale=0.18215),
+    "sdxl-vae": Preset("stabilityai/sdxl-vae", resolution=1024, scale=0.13025),
+    "flux1-vae": Preset(
+        "black-forest-labs/FLUX.1-schnell", "ae.safetensors", resolution=1024, scale=0.3611, shift=0.1159
+    ),
+    "amused-256": Preset("amused/amused-256", "vqvae", pixel_range="unit"),
+    "amused-512": Preset("amused/amused-512", "vqvae", pixel_range="unit", resolution=512),
+    "llamagen-vq16": Preset("FoundationVision/LlamaGen", "vq_ds16_c2i.pt"),
+    "llamagen-vq8": Preset("FoundationVision/LlamaGen", "vq_ds8_c2i.pt"),
+    "llamagen-vq16-t2i": Preset("peizesun/llamagen_t2i", "vq_ds16_t2i.pt"),
+}
+
+
+def preset_at(source: str, path: str = "") -> Preset | None:
+    """The one preset that lives at a URL or in a Hub repository. The Hub ignores the case of ids."""
+    found = [
+        preset
+        for preset in PRESETS.values()
+        if preset.source.lower() == source.lower() and (not path or not preset.path or path == preset.path)
+    ]
+    return found[0] if len(found) == 1 else None

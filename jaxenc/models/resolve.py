@@ -1,0 +1,90 @@
+"""From what the user typed as the model to a checkpoint: a preset, a path, a URL or a Hub id."""
+
+import dataclasses
+import difflib
+import os
+import re
+from pathlib import Path
+
+from jaxenc.errors import RequestError
+from jaxenc.models import downloads
+from jaxenc.models.checkpoints.locate import SUFFIXES, Files
+from jaxenc.models.checkpoints.reader import Checkpoint, blaming, read_checkpoint, read_first_config
+from jaxenc.models.presets import PRESETS, Preset, preset_at
+
+_TINY = Path(__file__).parent / "tiny"
+_HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(.+))?")
+
+
+def resolve(model: str | os.PathLike[str], config: str | os.PathLike[str] | None) -> Checkpoint:
+    """A name wins over a path that is spelt the same, so that it means one model in every folder."""
+    stated = None
+    if config is not None:
+        files, path = downloads.url_files(str(config)) if "://" in str(config) else _local(config)
+        if (stated := read_first_config(files, [path])) is None:
+            raise RequestError(
+                f"{files.label(path)}: this describes no autoencoder. Give taming's or LDM's YAML, or the"
+                " config.json of diffusers, vqgan-jax or jaxenc."
+            )
+    files, path, preset = _locate(model)
+    checkpoint = read_checkpoint(files, path, stated)
+    if preset is None:
+        return checkpoint
+    names = ("pixel_range", "resolution", "scale", "shift")
+    settings = {name: getattr(preset, name) for name in names}
+    settings |= {name: value for name in names if stated and (value := getattr(stated.config, name))}
+    return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **settings))
+
+
+def _locate(model: str | os.PathLike[str]) -> tuple[Files, str, Preset | None]:
+    if not isinstance(model, str):
+        return *_local(model), None
+    if model == "tiny":
+        return *_local(_TINY), None
+    name, _, revision = model.partition("@")
+    if (preset := PRESETS.get(name)) and "://" not in preset.source:
+        return _hub(preset.source, revision or preset.revision), preset.path, preset
+    if preset := PRESETS.get(model):
+        return *downloads.url_files(preset.source), preset
+    if "://" in model and not model.startswith("hf://"):
+        return *downloads.url_files(model), preset_at(model)
+    if os.path.lexists(os.path.expanduser(model)):
+        return *_local(model), None
+    if match := _HUB_ID.fullmatch(model):
+        repo, path = match[1], (match[2] or "").strip("/")
+        preset = preset_at(repo, path)
+        # A mistyped path shouldn't be sent to the Hub.
+        like_a_path = os.path.isdir(repo.partition("/")[0]) or repo.lower().endswith(SUFFIXES)
+        if preset:
+            return _hub(preset.source, match[3] or preset.revision), path or preset.path, preset
+        if model.startswith("hf://") or not like_a_path:
+            return _hub(repo, match[3]), path, None
+        raise RequestError(f"{model}: no such file or folder. If it is on the Hub, write hf://{model}.")
+    known = ["tiny", "pixels", *PRESETS]
+    nearest = difflib.get_close_matches(model.lower(), known, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(known)}."
+    raise RequestError(
+        f"{downloads.without_secrets(model) or repr(model)}: no such file, folder or preset. {hint}"
+    )
+
+
+def _hub(repo: str, revision: str | None) -> Files:
+    from jaxenc.models.hub import hub_files  # The client is slow to import, and most runs don't need it.
+
+    return hub_files(repo, revision)
+
+
+def _local(path: str | os.PathLike[str]) -> tuple[Files, str]:
+    def entries(folder: str) -> list[str]:
+        if not os.path.isdir(folder):
+            return []
+        with blaming(folder), os.scandir(folder) as found:
+            return sorted(entry.name + "/" * entry.is_dir() for entry in found)
+
+    # Not `resolve`: in the Hub's cache a file is a link, and its config lies beside the link.
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(absolute):
+        raise RequestError(f"{path}: no such file or folder.")
+    if os.path.isdir(absolute) and not entries(absolute):
+        raise RequestError(f"{path}: the folder is empty.")
+    return Files(entries, Path, str), absolute
