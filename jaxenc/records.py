@@ -1,0 +1,193 @@
+"""A record's wire format: a dict of values as a `tf.train.Example` that says what type each one has.
+
+Text, integers and floats are the Example's own lists. Bytes, JSON, booleans and arrays are named in
+the feature `jaxenc/types`, so fields may come, go and change shape from one record to the next.
+"""
+
+import base64
+import dataclasses
+import functools
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenc.errors import SampleError
+
+_TYPES = "jaxenc/types"
+_EXACT = "jaxenc/exact/"  # An Example's floats have 32 bits; this holds the 64 where they differ.
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Json(NamedTuple):
+    """A value that is stored as this text and read back parsed."""
+
+    text: str
+
+
+class Tensor(NamedTuple):
+    """An array's type. As a value, it stands for an array that `tensor_prefix` adds later."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+Signature = tuple[tuple[str, str | Tensor], ...]
+"""The name and type of each field of one record."""
+
+
+@functools.cache
+def _example() -> Any:
+    from tensorflow_datasets.proto import tf_example_pb2  # Slow to import, and `status` doesn't need it.
+
+    return tf_example_pb2.Example
+
+
+def to_json(value: Any) -> Json:
+    return Json(json.dumps(value, ensure_ascii=False, default=_jsonable))
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def serialize(values: Mapping[str, Any]) -> tuple[bytes, Signature]:
+    """The same values give the same bytes. None, NaN and infinity are stored as absent."""
+    example = _example()()
+    features = example.features.feature
+    signature = []
+    for name, value in values.items():
+        if name.startswith("jaxenc/"):
+            raise SampleError(f"the field name {name!r} is reserved; use --rename or --drop")
+        if kind := _put(features, name, value):
+            signature.append((name, kind))
+    frozen = tuple(signature)
+    features[_TYPES].bytes_list.value.append(_describe(frozen))
+    return example.SerializeToString(deterministic=True), frozen
+
+
+def _put(features: Any, name: str, value: Any) -> str | Tensor | None:
+    if isinstance(value, str):
+        features[name].bytes_list.value.append(value.encode(errors="replace"))
+        return "text"
+    if isinstance(value, Tensor) or value is None:
+        return value
+    if isinstance(value, Json):
+        features[name].bytes_list.value.append(value.text.encode(errors="backslashreplace"))
+        return "json"
+    if isinstance(value, bytes):
+        features[name].bytes_list.value.append(value)
+        return "bytes"
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        features[name].int64_list.value.append(int(value))
+        return "bool" if isinstance(value, bool) else "int"
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return None
+        single = float(np.float32(max(-_FLOAT32_MAX, min(value, _FLOAT32_MAX))))
+        features[name].float_list.value.append(single)
+        if single != value:
+            features[_EXACT + name].bytes_list.value.append(struct.pack("<d", value))
+        return "float"
+    if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
+        return _put(features, name, value.item())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        if value.dtype.kind in "fc" and not np.isfinite(value).all():
+            raise SampleError(f"{name} holds NaN or infinity")
+        little = value.astype(value.dtype.newbyteorder("<"), copy=False)
+        features[name].bytes_list.value.append(little.tobytes())
+        return Tensor(value.dtype.name, value.shape)
+    return _put(features, name, to_json(value))
+
+
+@functools.lru_cache(256)
+def _describe(signature: Signature) -> bytes:
+    types = {name: kind for name, kind in signature if kind not in ("text", "int", "float")}
+    return json.dumps(types, separators=(",", ":"), sort_keys=True).encode()
+
+
+@functools.lru_cache(256)
+def tensor_prefix(name: str, size: int) -> bytes:
+    """`record + tensor_prefix(name, len(data)) + data` is the record with that array filled in.
+
+    Joined protocol buffers read as one, so the process that drives the devices serializes nothing.
+    """
+    example = _example()()
+    example.features.feature[name].bytes_list.value.append(bytes(size))
+    return bytes(example.SerializeToString()[:-size])
+
+
+@functools.lru_cache(256)
+def _types(description: bytes) -> dict[str, Any]:
+    types = json.loads(description)
+    return {
+        name: kind if isinstance(kind, str) else (np.dtype(kind[0]), tuple(kind[1]))
+        for name, kind in types.items()
+    }
+
+
+def parse(record: bytes, *, parse_json: bool = True) -> dict[str, Any]:
+    """The fields that the record has. Without `parse_json`, JSON fields come back as `Json`."""
+    features = _example().FromString(record).features.feature
+    types = _types(features[_TYPES].bytes_list.value[0])
+    values: dict[str, Any] = {}
+    for name in features:
+        if name.startswith("jaxenc/"):
+            continue
+        feature, kind = features[name], types.get(name)
+        if stored := feature.bytes_list.value:
+            data = stored[0]
+            if kind is None:
+                values[name] = data.decode()
+            elif kind == "bytes":
+                values[name] = data
+            elif kind == "json":
+                values[name] = json.loads(data) if parse_json else Json(data.decode())
+            else:
+                values[name] = np.frombuffer(bytearray(data), kind[0]).reshape(kind[1])
+        elif stored := feature.int64_list.value:
+            values[name] = bool(stored[0]) if kind == "bool" else stored[0]
+        elif _EXACT + name in features:
+            values[name] = struct.unpack("<d", features[_EXACT + name].bytes_list.value[0])[0]
+        else:
+            values[name] = feature.float_list.value[0]
+    return values
+
+
+@dataclasses.dataclass
+class Schema:
+    """What each field is over many records, as plain JSON.
+
+    `fields[name]` has `type` (text, int, float, bool, bytes, json, tensor or mixed) and `count`, the
+    records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary.
+    """
+
+    fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def add(self, signature: Signature, count: int) -> None:
+        for name, kind in signature:
+            if isinstance(kind, Tensor):
+                self._merge(name, {"type": "tensor", "dtype": kind.dtype, "shape": list(kind.shape)}, count)
+            else:
+                self._merge(name, {"type": kind}, count)
+
+    def update(self, fields: Mapping[str, dict[str, Any]]) -> None:
+        for name, field in fields.items():
+            self._merge(name, field, field["count"])
+
+    def _merge(self, name: str, new: dict[str, Any], count: int) -> None:
+        old = self.fields.get(name, new | {"count": 0})
+        kinds = {old["type"], new["type"]}
+        merged: dict[str, Any] = {"type": "mixed"}
+        if kinds == {"tensor"}:
+            if old["dtype"] == new["dtype"] and len(old["shape"]) == len(new["shape"]):
+                shape = [a if a == b else None for a, b in zip(old["shape"], new["shape"], strict=True)]
+                merged = {"type": "tensor", "dtype": new["dtype"], "shape": shape}
+        elif len(kinds) == 1 or kinds == {"int", "float"}:
+            merged = {"type": min(kinds)}
+        self.fields[name] = merged | {"count": old["count"] + count}

@@ -1,0 +1,141 @@
+"""A sample as its source holds it: undecoded files and table cells."""
+
+import dataclasses
+import errno
+import os
+import posixpath
+import stat
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenc import records, text
+from jaxenc.errors import SampleError
+from jaxenc.storage import locations
+from jaxenc.storage.streams import open_uncached
+
+MAX_MEMBER_BYTES = 1 << 30
+
+PICTURES = frozenset(
+    "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm avif heic heif jp2 j2k jxl tga psd "
+    "ico mpo qoi".split()
+)
+CLIPS = frozenset("mp4 m4v mov mkv webm avi mpg mpeg wmv flv ogv 3gp mts m2ts".split())
+MEDIA = PICTURES | CLIPS
+MASK_NAMES = frozenset(
+    "mask masks seg segmask segmasks seg_mask segmentation segmentation_mask annotation label labels".split()
+)
+CAPTION_NAMES = ("caption", "text", "prompt")
+REFERENCE_NAMES = tuple(
+    "image img jpg video file_name filename image_path img_path filepath file_path path file video_path "
+    "image_file image_name url image_url img_url video_url contenturl link".split()
+)
+"""Usual names of a column that holds or points to the picture, the likeliest first."""
+
+_BAD_NAME = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
+
+
+def sniff(head: bytes) -> str | None:
+    """A file extension of the kind, picture or clip, that these first bytes announce."""
+    if head.startswith(_PICTURE_STARTS) or head[8:12] == b"WEBP":
+        return "jpg"
+    if head.startswith(b"BM") and head[6:10] == bytes(4):
+        return "jpg"
+    if head[4:8] == b"ftyp":
+        return "jpg" if head[8:12] in _PICTURE_BRANDS else None if head[8:11] == b"M4A" else "mp4"
+    return "mp4" if head.startswith(b"\x1a\x45\xdf\xa3") or head[8:12] == b"AVI " else None
+
+
+class File(NamedTuple):
+    """A clip that stays where it is, since only its first frames may be wanted."""
+
+    url: str
+
+
+def read_file(url: str, *, clip: bool = False) -> bytes | File:
+    """One sample's file. What is wrong with the file is a SampleError; a failing disk or network is not."""
+    name = text.from_file_name(posixpath.basename(url))
+    try:
+        if locations.scheme(url) and not clip:
+            system, path = locations.filesystem(url)
+            data = system.cat_file(path)
+        else:
+            if not locations.scheme(url) and not stat.S_ISREG((status := os.stat(url)).st_mode):
+                raise SampleError(f"{name} isn't a regular file")
+            with open_uncached(url, timeout=300) as file:
+                if clip:
+                    return File(url)
+                data = file.read(min(status.st_size, MAX_MEMBER_BYTES) + 1)
+    except OSError as error:
+        if error.errno in _BAD_NAME or isinstance(error, FileNotFoundError):
+            raise SampleError(f"{name}: {error.strerror or 'No such file'}") from None
+        raise
+    if len(data) > MAX_MEMBER_BYTES:
+        raise SampleError(f"{name} is over the limit of {MAX_MEMBER_BYTES:,} bytes")
+    return bytes(data)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Sample:
+    key: str
+    members: dict[str, bytes | File] = dataclasses.field(default_factory=dict)
+    """Files, by what follows the key in their names: `jpg`, `edited_image.jpg`."""
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fetched: dict[str, bytes | File] = dataclasses.field(default_factory=dict)
+    """What the paths and URLs in `columns` lead to, by column."""
+    base: str = ""
+    """The folder that paths in `columns` start from."""
+    shard: str = ""
+    origin: tuple[int, int] | None = None
+    """The unit and the position in it, which seed the random draw. Converting keeps them."""
+    problem: str | None = None
+    """Why the source already knows that this sample must be skipped."""
+
+    def digest(self, running: int) -> int:
+        """Extends a checksum of all that a unit held, which tells a changed input from a moved one."""
+        running = zlib.crc32(self.key.encode(errors="replace"), running)
+        for group in (self.members, self.columns, self.fetched):
+            if group:
+                running = _digest(group, running)
+        return running
+
+    def to_record(self) -> tuple[bytes, records.Signature]:
+        """The wire format of `convert`. Every File must have been read."""
+        groups: dict[str, dict[str, Any]] = {"members": self.members, "columns": self.columns}
+        groups["fetched"] = self.fetched
+        values: dict[str, Any] = {"key": self.key, "shard": self.shard, "origin": np.array(self.origin)}
+        values["names"] = {group: list(items) for group, items in groups.items()}
+        for group, items in groups.items():
+            values.update({f"{group}/{name}": value for name, value in items.items()})
+        return records.serialize(values)
+
+    @classmethod
+    def from_record(cls, record: bytes) -> "Sample":
+        values = records.parse(record)
+        groups: dict[str, Any] = {
+            group: {name: values.get(f"{group}/{name}") for name in names}
+            for group, names in values["names"].items()
+        }
+        unit, position = values["origin"].tolist()
+        return cls(values["key"], **groups, shard=values["shard"], origin=(unit, position))
+
+
+def _digest(value: Any, running: int) -> int:
+    if isinstance(value, bytes):
+        return zlib.crc32(value, running)
+    if isinstance(value, dict):
+        for name, item in value.items():
+            running = _digest(item, _digest(name, running))
+        return running
+    if isinstance(value, File):
+        with open_uncached(value.url, timeout=300) as file:
+            while block := file.read(1 << 20):
+                running = zlib.crc32(block, running)
+        return running
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes(), running)
+    written = value if isinstance(value, str) else records.to_json(value).text
+    return zlib.crc32(written.encode(errors="replace") + b"\0", running)

@@ -1,0 +1,158 @@
+"""An output folder, on disk or in a bucket, in which a file appears whole or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.storage import locations, scratch
+
+STAGING = ".jaxenc-staging"
+
+
+class Store:
+    """Names are relative, with `/` between folders. Nothing is created until something is written."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.url = locations.normalise(os.fspath(url)).rstrip("/") or "/"
+        if locations.scheme(self.url) in ("pipe", "http") or not os.fspath(url):
+            raise RequestError(f"{locations.public_name(self.url)!r} is neither a folder nor a bucket path")
+        self.is_local = not locations.scheme(self.url)
+        # Beside the destination where possible, so that publishing moves no bytes.
+        elsewhere = os.path.join(tempfile.gettempdir(), f"jaxenc-staging-{os.getuid()}")
+        self._staging = self.path(STAGING) if self.is_local else elsewhere
+
+    def path(self, name: str) -> str:
+        return locations.join(self.url, name)
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        try:
+            if self.is_local:
+                with open(self.path(name), "rb") as file:
+                    return file.read()
+            with self._remote(name) as (system, path):
+                return bytes(system.cat_file(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        try:
+            return None if data is None else json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{self.path(name)} is damaged: {error}") from None
+
+    def names(self, folder: str = "") -> list[str]:
+        """What lies directly in `folder`; nothing if that is absent."""
+        try:
+            if self.is_local:
+                return [name for name in os.listdir(self.path(folder)) if name != STAGING]
+            with self._remote(folder):
+                return list(locations.list_remote(self.path(folder)))
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            raise RequestError(f"{self.path(folder)} isn't a folder") from None
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each file at the top."""
+        if not self.is_local:
+            with self._remote(""):
+                return {name: info["size"] for name, info in locations.list_remote(self.url).items()}
+        return {name: locations.size_of(self.path(name)) or 0 for name in self.names()}
+
+    def checksum(self, name: str) -> str:
+        from jaxenc.storage.streams import open_uncached
+
+        with open_uncached(self.path(name), timeout=300) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+    def stage(self, *, folder: bool = False) -> scratch.Scratch:
+        """A local file to write and then `publish`."""
+        return scratch.Scratch(self._staging, folder=folder)
+
+    def sweep(self) -> None:
+        """Removes what killed writers had staged."""
+        scratch.sweep(self._staging)
+
+    def write(self, name: str, data: bytes, *, replace: bool = True) -> bool:
+        with self.stage() as staged:
+            with open(staged.path, "wb") as file:
+                file.write(data)
+            return self.publish(staged.path, name, replace=replace)
+
+    def write_json(self, name: str, value: Any, *, replace: bool = True) -> bool:
+        return self.write(name, json.dumps(value, separators=(",", ":")).encode(), replace=replace)
+
+    def publish(self, staged: str, name: str, *, replace: bool = True) -> bool:
+        """Makes a staged file durable under `name`. False if, without `replace`, that was taken."""
+        if not self.is_local:
+            return self._upload(staged, name, replace)
+        target = self.path(name)
+        _sync(staged)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if replace:
+            os.replace(staged, target)
+        else:
+            try:
+                os.link(staged, target)
+            except OSError:  # The name is taken, or this file system has no hard links.
+                if os.path.lexists(target):
+                    return False
+                os.replace(staged, target)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            _sync(os.path.dirname(target))
+        return True
+
+    def _upload(self, staged: str, name: str, replace: bool) -> bool:
+        with self._remote(name) as (system, path):
+            # Not every store honours the precondition that "create" sends, so look first as well.
+            if not replace and system.exists(path):
+                return False
+            try:
+                system.put_file(staged, path, mode="overwrite" if replace else "create")
+            except FileExistsError:
+                return False
+            except FileNotFoundError:
+                raise UnitError(f"{self.url}: there is no such bucket") from None
+            arrived, sent = system.size(path), os.path.getsize(staged)
+            if arrived != sent:
+                raise UnitError(f"{self.path(name)}: {arrived} of {sent} bytes arrived")
+        return True
+
+    def remove(self, name: str, *, folder: bool = False) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if not self.is_local:
+                with self._remote(name) as (system, path):
+                    for inside in system.find(path) if folder else [path]:
+                        with contextlib.suppress(FileNotFoundError):
+                            system.rm_file(inside)
+            elif folder:
+                shutil.rmtree(self.path(name), ignore_errors=True)
+            else:
+                os.remove(self.path(name))
+
+    @contextlib.contextmanager
+    def _remote(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Each storage client has exceptions of its own; they all leave here as UnitError."""
+        system, path = locations.filesystem(self.path(name))
+        try:
+            yield system, path
+        except (FileNotFoundError, UnitError):
+            raise
+        except Exception as error:
+            raise UnitError(f"{self.path(name)}: {describe(error)}") from error
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
