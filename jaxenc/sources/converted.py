@@ -1,0 +1,37 @@
+"""The shards that `convert` wrote. Each is one unit, as it was then."""
+
+import functools
+from collections.abc import Generator
+from typing import Any
+
+from jaxenc import shards
+from jaxenc.errors import RequestError
+from jaxenc.manifest import read_manifest
+from jaxenc.sample import Sample
+from jaxenc.sources.base import Source, Unit
+from jaxenc.storage import locations, streams
+from jaxenc.storage.store import Store
+
+
+class Converted(Source):
+    @functools.cached_property
+    def _manifest(self) -> dict[str, Any]:
+        manifest = read_manifest(Store(self.input.url))
+        if manifest is None:
+            raise RequestError(f"{self.input.url} isn't a finished conversion; run `convert` again to finish it")
+        if manifest["job"]["command"] != "convert":
+            raise RequestError(f"{self.input.url} is already encoded; give the original pictures as --input")
+        return manifest
+
+    def split(self, index: int) -> list[Unit]:
+        self.classes = self._manifest["classes"]
+        return [Unit(index, i, i + 1, size=shard["written"]) for i, shard in enumerate(self._manifest["shards"])]
+
+    def stamp(self, unit: Unit) -> str | None:
+        listed = self._manifest["shards"]
+        return str(listed[unit.start]["sha256"]) if unit.start < len(listed) else "absent"
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        shard = self._manifest["shards"][unit.start]
+        with streams.local_path(locations.join(self.input.url, shard["file"]), self.context.access) as path:
+            yield from map(Sample.from_record, shards.read_all(path, shard["written"]))

@@ -1,0 +1,163 @@
+"""Which files make up one sample, in a tar or a folder.
+
+Files that share a stem form a group. `k.edited.jpg` has the stem `k` and the middle `edited`; whether
+that is a field of `k` or belongs to the key `k.edited` depends on whether neighbouring groups have it.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxenc.sample import CLIPS, MASK_NAMES, MEDIA, PICTURES
+
+MAX_GROUP = 256
+"""Members after which a group ends at the next middle: `www.a.jpg`, `www.b.jpg`, ... share one stem."""
+
+_NEIGHBOURS = 16
+_PAIR = "+"  # Stands for a middle, where a group has pictures that differ only in their extension.
+_SIDECARS = ("txt", "json", "cls")
+
+
+class Part(NamedTuple):
+    """A file's name, less its stem."""
+
+    middle: str
+    extension: str
+    beside: str = ""
+    """`jpg` for `k.jpg.txt`, a sidecar that carries its picture's whole name."""
+
+    @property
+    def is_media(self) -> bool:
+        return self.extension in MEDIA
+
+    @property
+    def member(self) -> str:
+        return f"{self.middle}.{self.extension}" if self.middle else self.extension
+
+
+Files = list[tuple[Part, Any]]
+"""Each with whatever the source needs to get its bytes."""
+
+
+class Group(NamedTuple):
+    stem: str
+    files: Files
+
+
+def is_hidden(name: str) -> bool:
+    return name == "__MACOSX" or (name.startswith(".") and name not in (".", ".."))
+
+
+def parse_name(path: str) -> tuple[str, Part] | None:
+    """The stem and the rest; None for a hidden file."""
+    if ("/." in path or path.startswith(".") or "__MACOSX" in path) and any(map(is_hidden, path.split("/"))):
+        return None
+    folder, slash, name = path.rpartition("/")
+    pieces = name.split(".")
+    extension = pieces.pop().lower() if len(pieces) > 1 else ""
+    middle = beside = ""
+    if len(pieces) > 1 and extension not in MEDIA and pieces[-1].lower() in MEDIA:
+        beside = pieces.pop().lower()
+    if len(pieces) > 1 and pieces[-1][:1].isalpha():
+        middle = pieces.pop()
+    return folder + slash + ".".join(pieces), Part(middle, extension, beside)
+
+
+def runs(files: Iterable[tuple[str, Any]]) -> Iterator[Group]:
+    """Groups neighbouring `(path, payload)` pairs. A name that comes again starts a new group."""
+    group, parts = Group("", []), set()
+    for path, payload in files:
+        if (parsed := parse_name(path)) is None:
+            continue
+        stem, part = parsed
+        full = len(parts) >= MAX_GROUP and part.middle != group.files[-1][0].middle
+        if stem != group.stem or part in parts or full:
+            if parts:
+                yield group
+            group, parts = Group(stem, []), set()
+        group.files.append((part, payload))
+        parts.add(part)
+    if parts:
+        yield group
+
+
+def with_sniffed_media(group: Group, sniff: Callable[[Any], str | None]) -> Group:
+    """Finds the pictures of a group in which no extension announces one: `k.image`, or a bare `k`."""
+    if any(part.is_media for part, _ in group.files):
+        return group
+    files = []
+    for part, payload in group.files:
+        found = None if part.extension in (*_SIDECARS, "npy") else sniff(payload)
+        files.append((Part(part.middle, found) if found else part, payload))
+    return Group(group.stem, files)
+
+
+def samples(groups: Iterable[Group], known: Iterable[str], *, loose: bool) -> Iterator[tuple[str, Files]]:
+    """The key and files of each sample. A group with neither picture nor clip comes through whole.
+
+    `known` are the middles, or extensions, that are fields for sure. Among `loose` files, which people
+    name by hand, a middle must be in half of the neighbours, and `k.jpg` and `k.png` are two samples.
+    """
+    fields = set(known)
+    behind: collections.deque[set[str]] = collections.deque(maxlen=_NEIGHBOURS)
+    ahead: collections.deque[Group] = collections.deque()
+    remaining = iter(groups)
+    while group := (ahead.popleft() if ahead else next(remaining, None)):
+        middles = _media_middles(group)
+        if unsettled := middles - fields:
+            ahead.extend(itertools.islice(remaining, _NEIGHBOURS - len(ahead)))
+            others = [*behind, *(_media_middles(other) for other in ahead if other.stem != group.stem)]
+            for middle in unsettled:
+                count = sum(middle in other for other in others)
+                recurs = count and (not loose or (middle != _PAIR and 2 * (count + 1) > len(others)))
+                if recurs or middle.lower() in MASK_NAMES:
+                    fields.add(middle)
+        if not ahead or ahead[0].stem != group.stem:
+            behind.append(middles)
+        yield from _split(group, middles, fields)
+
+
+def _media_middles(group: Group) -> set[str]:
+    middles, bare = set(), 0
+    for part, _ in group.files:
+        if part.middle and part.is_media:
+            middles.add(part.middle)
+        elif part.extension in PICTURES:
+            bare += 1
+    return middles | {_PAIR} if bare > 1 else middles
+
+
+def _split(group: Group, middles: set[str], fields: set[str]) -> Iterator[tuple[str, Files]]:
+    """Gives the pictures whose middles belong to their keys samples of their own."""
+    stem, files = group
+    own = middles - fields - {_PAIR}
+    if middles:
+        if len({part.middle for part, _ in files}) == 1 and any(p.extension in _SIDECARS for p, _ in files):
+            own = middles - {_PAIR}  # `example.com.jpg` beside `example.com.txt`
+        rest = [part for part, _ in files if part.middle not in own]
+        if rest and len(own) <= 3 and not any(part.is_media for part in rest):
+            own = set()  # `k.image.jpg` beside `k.caption.txt`, with no neighbour to go by
+    by_key: dict[str, Files] = {}
+    for part, payload in sorted(files, key=lambda file: not file[0].is_media) if own else files:
+        if part.middle in own:
+            by_key.setdefault(f"{stem}.{part.middle}", []).append((part._replace(middle=""), payload))
+        else:
+            by_key.setdefault(stem, []).append((part, payload))
+    for key, together in by_key.items():
+        for one in _one_of_each(together, fields):
+            yield key, one
+
+
+def _one_of_each(files: Files, fields: set[str]) -> Iterator[Files]:
+    """`k.jpg` and `k.png` are two samples that share their sidecars, unless such pairs are the rule."""
+    media = [file for file in files if file[0].is_media and not file[0].middle]
+    clips = sum(part.extension in CLIPS for part, _ in media)
+    extensions = {part.extension for part, _ in media}
+    paired = len(extensions) == len(media) and (_PAIR in fields or extensions & fields) and clips < 2
+    if paired or (clips < 2 and len(media) - clips < 2):
+        yield files
+        return
+    shared = [file for file in files if file not in media]
+    for part, payload in media:
+        yield [(part, payload), *(file for file in shared if file[0].beside in ("", part.extension))]

@@ -1,0 +1,55 @@
+"""Hub-style metadata files: a table beside the pictures, with a row for each `file_name`."""
+
+import pickle
+import posixpath
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from jaxenc.errors import RequestError
+from jaxenc.sources.base import Context, Input
+from jaxenc.sources.delimited import Delimited
+from jaxenc.sources.lines import JsonLines
+from jaxenc.sources.parquet import Parquet
+from jaxenc.sources.table import Row, Table
+from jaxenc.storage import locations
+
+_READERS: dict[str, type[Table]] = {".csv": Delimited, ".jsonl": JsonLines, ".parquet": Parquet}
+_PATH_COLUMNS = ("file_name", "filename", "file", "path", "image_path", "image")
+
+
+class Metadata:
+    """The rows of the file `path` under `root`, indexed on disk by their pictures' paths under `root`."""
+
+    def __init__(self, root: str, path: str, context: Context) -> None:
+        self.path = path
+        self._index = sqlite3.connect("", check_same_thread=False)
+        self._index.executescript("create table rows (path, row); create index by_path on rows (path);")
+        table = _READERS[posixpath.splitext(path)[1]](Input(locations.join(root, path), "", path), context)
+        rows = (row for unit in table.split(0) for row in table.rows(unit))
+        self._index.executemany("insert into rows values (?, ?)", map(self._entry, rows))
+
+    def __del__(self) -> None:
+        self._index.close()
+
+    def _entry(self, row: Row) -> tuple[str, bytes]:
+        if isinstance(row, str):
+            raise RequestError(f"{self.path}: {row}")
+        names = {name.lower(): name for name in row}
+        column = next((names[name] for name in _PATH_COLUMNS if name in names), None)
+        if column is None:
+            raise RequestError(
+                f"{self.path} has no file_name column, only {', '.join(row)}. If its rows are the samples, "
+                "give that file as --input; if it isn't about the pictures, rename it"
+            )
+        name = str(row.pop(column) or "").strip().replace("\\", "/")
+        # Pickled only on the way into our own temporary index, which keeps arrays and bytes as they are.
+        return posixpath.normpath(posixpath.join(posixpath.dirname(self.path), name)), pickle.dumps(row)
+
+    def rows_of(self, path: str) -> list[dict[str, Any]]:
+        found = self._index.execute("select row from rows where path = ? order by rowid", [path])
+        return [pickle.loads(row) for (row,) in found]
+
+    def paths(self, start: str | None, stop: str | None) -> Iterator[str]:
+        query = "select path from rows where path >= ? and (? is null or path < ?) order by path"
+        return (path for (path,) in self._index.execute(query, [start or "", stop, stop]))

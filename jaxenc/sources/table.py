@@ -1,0 +1,67 @@
+"""What parquet, CSV and JSON Lines share: a row is a sample, and a unit is a range of rows."""
+
+import abc
+import itertools
+import posixpath
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from jaxenc.sample import Sample
+from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.storage import locations
+
+ROWS_A_UNIT = 10_000
+
+Row = dict[str, Any] | str
+"""Cells by column, or what is wrong with the row."""
+
+
+class Table(Source):
+    @abc.abstractmethod
+    def rows(self, unit: Unit) -> Iterator[Row]:
+        """The rows of `unit`."""
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        url = self.input.url
+        base = "" if locations.scheme(url) == "pipe" else posixpath.dirname(locations.redact(url))
+        if not locations.scheme(url):
+            base = posixpath.dirname(url)
+        for number, row in enumerate(self.rows(unit), unit.start or 0):
+            key = f"{self.input.name}:{number}"
+            if isinstance(row, str):
+                yield Sample(key, problem=row)
+            else:
+                yield Sample(take_key(row) or key, columns=row, base=base)
+
+
+def take_key(row: dict[str, Any]) -> str | None:
+    for name in ("key", "Key", "KEY", "__key__"):
+        if name in row:
+            key = row.pop(name)
+            return key.decode(errors="replace") if isinstance(key, bytes) else "" if key is None else str(key)
+    return None
+
+
+class TextTable(Table):
+    """A table that can only be read from its start. It keeps its place from one unit to the next."""
+
+    _cursor: tuple[int, Iterator[Row]] | None = None
+
+    @abc.abstractmethod
+    def scan(self) -> tuple[int, dict[str, Any] | None]:
+        """The number of rows, and the notes that `all_rows` needs."""
+
+    @abc.abstractmethod
+    def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]: ...
+
+    def split(self, index: int) -> list[Unit]:
+        count, notes = self.scan()
+        pieces = even_pieces(count, self.context.shard_size or ROWS_A_UNIT)
+        return [Unit(index, a, b if b < count else None, size=b - a, notes=notes) for a, b in pieces]
+
+    def rows(self, unit: Unit) -> Iterator[Row]:
+        cursor, self._cursor = self._cursor, None
+        at, rows = cursor if cursor and cursor[0] <= unit.start else (0, self.all_rows(unit.notes or {}))
+        yield from itertools.islice(rows, unit.start - at, None if unit.stop is None else unit.stop - at)
+        if unit.stop is not None:
+            self._cursor = (unit.stop, rows)
