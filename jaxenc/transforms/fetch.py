@@ -1,0 +1,92 @@
+"""From a table's cell to a picture's bytes: held in the cell, in a file, or at a URL."""
+
+import os
+import posixpath
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from jaxenc.errors import RequestError, SampleError
+from jaxenc.sample import CLIPS, File, read_file, sniff
+from jaxenc.storage import locations
+from jaxenc.transforms import image
+from jaxenc.transforms.download import Downloads, download
+
+
+def embedded(cell: Any) -> bytes | None:
+    """The file that a cell holds: as bytes, in a Hub-style struct, or spelled out as text."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes")
+    if isinstance(cell, str) and len(cell) > 40:
+        data = image.unwrap(cell.encode(errors="replace"))
+        return data if sniff(data[:16]) else None
+    return image.unwrap(cell) if isinstance(cell, bytes) else None
+
+
+def reference(cell: Any) -> str | None:
+    """The path or URL in a cell."""
+    if isinstance(cell, dict):
+        cell = cell.get("path") or cell.get("url") or cell.get("src")
+    return cell.strip() if isinstance(cell, str) else None
+
+
+def extension(path: str) -> str:
+    return posixpath.splitext(path.partition("?")[0] if "://" in path else path)[1][1:].lower()
+
+
+def locate(path: str, base: str) -> str:
+    """Where a path in a table at `base` leads. It can't name a pipe, or leave a remote table's store."""
+    if locations.scheme(path) or "\0" in path:
+        raise SampleError(f"a URL in the data must be http or https, not {locations.public_name(path)[:80]!r}")
+    if locations.scheme(base):
+        path = posixpath.normpath(path.replace("\\", "/"))
+        kind, _, folder = base.partition("://")
+        joined = posixpath.normpath(posixpath.join(folder, path))
+        if joined.split("/")[0] != folder.split("/")[0] or "::" in path:
+            raise SampleError(f"the path {path!r} leads out of the table's own store")
+        return f"{kind}://{joined}"
+    exact = os.path.join(base or os.getcwd(), path)
+    return exact if "\\" not in path or os.path.lexists(exact) else exact.replace("\\", "/")
+
+
+def fetch(cell: Any, base: str, downloads: Downloads, retries: int, *, trusted: bool = False) -> bytes | File:
+    """With `trusted`, the cell came from the user's own template, which may name a bucket."""
+    if (data := embedded(cell)) is not None:
+        return data
+    path = reference(cell)
+    if not path:
+        raise SampleError("the cell is empty" if not cell else "the cell holds no picture, path or URL")
+    if locations.scheme(path) == "http":
+        return download(path, downloads, retries)
+    url = path if trusted and locations.scheme(path) not in ("", "pipe") else locate(path, base)
+    if locations.scheme(url) == "http":  # Beside a table whose server the user named.
+        own = Downloads(**(vars(downloads) | {"allow_private_urls": True}))
+        return download(url, own, retries)
+    return read_file(url, clip=extension(url) in CLIPS)
+
+
+def template_names(template: str) -> list[str]:
+    try:
+        fields = [(name, spec) for _, name, spec, _ in string.Formatter().parse(template) if name is not None]
+    except ValueError as error:
+        raise RequestError(f"--path_template={template}: {error}") from None
+    if not fields or not all(name and re.fullmatch(r"(0?\d{1,2})?[ds]?", spec or "") for name, spec in fields):
+        raise RequestError(f"--path_template={template}: name a column in braces, as in {{id}} or {{id:06d}}")
+    return [name for name, _ in fields]
+
+
+def fill_template(template: str, values: Mapping[str, Any]) -> str:
+    """`str.format`, but a name is only ever a name: no attributes, no indexing."""
+    path = ""
+    for literal, name, spec, _ in string.Formatter().parse(template):
+        path += literal
+        if name is None:
+            continue
+        if (value := values[name]) is None:
+            raise SampleError(f"{name} is empty, and --path_template needs it")
+        try:
+            path += format(int(value) if spec and spec.endswith("d") else value, spec or "")
+        except (ValueError, TypeError):
+            raise SampleError(f"{name} is {value!r:.60}, which doesn't fit {{{name}:{spec}}}") from None
+    return path

@@ -1,0 +1,138 @@
+"""Resizing, cropping and flipping. Sizes and centre crops are rounded as torchvision rounds them."""
+
+import dataclasses
+import hashlib
+import re
+import struct
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from jaxenc.errors import RequestError, SampleError
+from jaxenc.options import option
+
+_MAX_WHOLE_RESIZE = 1 << 25  # Pixels. A thin strip scaled up by its short side can be enormous.
+
+
+def parse_resolution(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d{0,4})(?:\s*[xX\u00d7]\s*([1-9]\d{0,4}))?", text.strip())
+    if not found:
+        raise RequestError(f"--resolution={text}: give N or HxW, such as 256 or 256x384")
+    return int(found[1]), int(found[2] or found[1])
+
+
+class Draw(NamedTuple):
+    """The random choices for one sample, which all its pictures, frames and masks share."""
+
+    top: float
+    left: float
+    flip: bool
+
+    @classmethod
+    def of(cls, seed: int, origin: tuple[int, int]) -> "Draw":
+        """A hash, not a generator, so that no library's next version can change it."""
+        digest = hashlib.blake2b(f"{seed}/{origin[0]}/{origin[1]}".encode(), digest_size=12).digest()
+        top, left, flip = struct.unpack("<3I", digest)
+        return cls(top / 2**32, left / 2**32, flip >= 2**31)
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    resolution: str | None = option(None, "N or HxW, in pixels. By default the model's.")
+    resize: str | None = option(
+        None, "The short side before cropping, or `none`. By default, just enough to cover the crop."
+    )
+    resize_filter: Literal["lanczos", "bicubic", "bilinear", "box", "nearest"] = option(
+        "lanczos", "The filter that resizes pictures. Masks always use nearest."
+    )
+    crop: Literal["center", "random", "squash"] = option("center", "`squash` keeps all and distorts it.")
+    flip: bool = option(False, "Mirror half of the samples, at random.")
+    views: Literal["one", "mirror", "ten_crop"] = option(
+        "one", "Encode several views: the crop and its mirror, or four corners and the centre of both."
+    )
+    reduced_decode: bool = option(
+        False, "Decode large JPEGs at a reduced size. Faster, and the pixels differ a little."
+    )
+
+    def __post_init__(self) -> None:
+        if self.resize is not None and not re.fullmatch(r"none|[1-9]\d{0,4}", self.resize):
+            raise RequestError(f"--resize={self.resize}: give the short side in pixels, or none")
+        if self.crop == "squash" and self.resize is not None:
+            raise RequestError("--crop=squash resizes straight to --resolution, so it takes no --resize")
+        if self.views == "ten_crop" and self.crop != "center":
+            raise RequestError(f"--views=ten_crop places its own crops, so it can't go with --crop={self.crop}")
+        size = self.resolution and parse_resolution(self.resolution)
+        if size and self.resize not in (None, "none") and int(self.resize) < min(size):
+            raise RequestError(f"--resize={self.resize} is smaller than the crop, {self.resolution}")
+
+    def resolved(self, default_side: int) -> "Geometry":
+        """With the resolution as HxW, so that equal requests compare equal."""
+        height, width = parse_resolution(self.resolution or str(default_side))
+        resize = None if height == width and self.resize == str(height) else self.resize
+        return dataclasses.replace(self, resolution=f"{height}x{width}", resize=resize)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        height, _, width = str(self.resolution).partition("x")
+        return int(height), int(width or height)
+
+    @property
+    def view_shape(self) -> tuple[int, ...]:
+        return {"one": (), "mirror": (2,), "ten_crop": (10,)}[self.views]
+
+    def resized(self, width: float, height: float) -> tuple[int, int]:
+        """The width and height from which the crops are cut."""
+        rows, columns = self.size
+        if self.crop == "squash":
+            return columns, rows
+        if self.resize == "none":
+            return int(width), int(height)
+        by_width = width <= height if self.resize else width * rows <= height * columns
+        if by_width:
+            side = int(self.resize or columns)
+            return side, int(side * height / width)
+        side = int(self.resize or rows)
+        return int(side * width / height), side
+
+    def scale_needed(self, width: int, height: int) -> float:
+        wide, high = self.resized(width, height)
+        return max(wide / width, high / height)
+
+    def cut(
+        self, image: Image.Image, draw: Draw, *, extent: tuple[float, float] | None = None, mask: bool = False
+    ) -> list[np.ndarray]:
+        """One `[H, W, ...]` array for each view. `extent` is the image's size, if that has a fraction."""
+        rows, columns = self.size
+        extent = extent or image.size
+        width, height = self.resized(*extent)
+        if width < columns or height < rows:
+            raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")
+        resample = Image.Resampling["NEAREST" if mask else self.resize_filter.upper()]
+        # These filters jump from one pixel to the next, so a rounding in the box would show.
+        if resample in (Image.Resampling.NEAREST, Image.Resampling.BOX) and width * height < _MAX_WHOLE_RESIZE:
+            image, extent = image.resize((width, height), resample, (0, 0, *extent)), (width, height)
+        views = []
+        for top, left, mirrored in self._windows(height - rows, width - columns, draw):
+            if (width, height) == image.size == (columns, rows):
+                view = image
+            elif (width, height) == image.size:
+                view = image.crop((left, top, left + columns, top + rows))
+            else:  # Only the part that the crop keeps is resized.
+                corners = (left / width, top / height, (left + columns) / width, (top + rows) / height)
+                x0, y0, x1, y1 = (at * side for at, side in zip(corners, extent * 2, strict=True))
+                view = image.resize((columns, rows), resample, (x0, y0, x1, y1))
+            views.append(np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else view))
+        return views
+
+    def _windows(self, down: int, across: int, draw: Draw) -> list[tuple[int, int, bool]]:
+        """Each view's top, left and mirroring, given how far a crop can move."""
+        top, left = round(down / 2), round(across / 2)
+        if self.crop == "random":
+            top, left = int(draw.top * (down + 1)), int(draw.left * (across + 1))
+        flip = self.flip and draw.flip
+        if self.views != "ten_crop":
+            return [(top, left, flip), (top, left, not flip)][: 2 if self.views == "mirror" else 1]
+        five = [(0, 0), (0, across), (down, 0), (down, across), (top, left)]
+        return [(y, across - x if mirror else x, mirror) for mirror in (flip, not flip) for y, x in five]

@@ -1,0 +1,151 @@
+"""One sample, from its source to what the devices and the writer need: filter, fetch, decode, cut."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenc import records
+from jaxenc.errors import SampleError
+from jaxenc.sample import CLIPS, File, Sample, read_file, sniff
+from jaxenc.storage import locations
+from jaxenc.transforms import fetch, fields, image, video, where
+from jaxenc.transforms.download import Downloads
+from jaxenc.transforms.geometry import Draw, Geometry
+from jaxenc.transforms.layout import TEMPLATE, Layout, Slot
+
+
+class Codes(NamedTuple):
+    """What the model makes of one frame, as it is stored."""
+
+    suffix: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Prepared(NamedTuple):
+    key: str
+    record: bytes
+    """Whole but for the codes."""
+    signature: records.Signature
+    slots: tuple[tuple[str, int], ...] = ()
+    """The name of each field of codes, and how many of `frames` it takes."""
+    frames: tuple[np.ndarray, ...] = ()
+
+
+def apply_template(sample: Sample, template: str | None) -> None:
+    """Gives a table's row the column that holds its picture's path."""
+    if template and not sample.members and not sample.problem:
+        view = fields.FieldView(sample, None)
+        values = {name: view.lookup(name) for name in fetch.template_names(template)}
+        sample.columns[TEMPLATE] = fetch.fill_template(template, values)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preparer:
+    """Its methods raise SampleError for a sample that must be skipped."""
+
+    layout: Layout
+    condition: where.Condition | None
+    path_template: str | None
+    text_encoding: str | None
+    downloads: Downloads
+    retries: int
+    geometry: Geometry
+    clips: video.Clips
+    fields: fields.Fields
+    seed: int
+    max_pixels: int
+    codes: Codes | None
+    """None when converting, which decodes nothing."""
+
+    def is_wanted(self, sample: Sample) -> bool:
+        if sample.problem:
+            raise SampleError(sample.problem)
+        return not self.condition or self.condition.holds(fields.FieldView(sample, self.text_encoding).lookup)
+
+    def fetch(self, sample: Sample) -> None:
+        """Reads what the sample's paths and URLs lead to."""
+        if not sample.columns:
+            return
+        apply_template(sample, self.path_template)
+        roles = self.layout.roles(sample)
+        for slot in (*roles.images, *roles.masks):
+            if slot.is_column and slot.source not in sample.fetched:
+                cell = sample.columns[slot.source]
+                if fetch.embedded(cell) is None:
+                    trusted = slot.source == TEMPLATE and bool(locations.scheme(self.path_template or ""))
+                    data = fetch.fetch(cell, sample.base, self.downloads, self.retries, trusted=trusted)
+                    sample.fetched[slot.source] = data
+
+    def finish(self, sample: Sample) -> Prepared:
+        if self.codes is None:
+            self.layout.roles(sample)
+            for group in (sample.members, sample.fetched):
+                group.update({name: read_file(it.url) for name, it in group.items() if isinstance(it, File)})
+            return Prepared(sample.key, *sample.to_record())
+        roles = self.layout.roles(sample)
+        # A path or URL is worth keeping; a cell that holds the picture itself is not.
+        taken = [slot.source for slot in (*roles.images, *roles.masks) if _is_replaced(sample, slot)]
+        values = self.fields.select(fields.FieldView(sample, self.text_encoding, taken))
+        draw = Draw.of(self.seed, sample.origin or (0, 0))
+        slots, frames = [], []
+        for slot in roles.images:
+            cut, shape = _naming(slot, functools.partial(self._frames, sample, slot, draw))
+            kind = "video" if len(shape) > len(self.geometry.view_shape) else "image"
+            name = self.fields.encoded_name(slot.name if self.layout.several else kind, self.codes.suffix)
+            fields.add(values, name, records.Tensor(self.codes.dtype, shape + self.codes.shape))
+            slots.append((name, len(cut)))
+            frames += cut
+        for slot in roles.masks:
+            if self.fields.is_kept(slot.name):
+                name = self.fields.new_names.get(slot.name, slot.name)
+                if slot.is_column:
+                    values.pop(name, None)
+                fields.add(values, name, _naming(slot, functools.partial(self._mask, sample, slot, draw)))
+        return Prepared(sample.key, *records.serialize(values), tuple(slots), tuple(frames))
+
+    def _frames(self, sample: Sample, slot: Slot, draw: Draw) -> tuple[list[np.ndarray], tuple[int, ...]]:
+        """The frames to encode, and the leading axes they fill: `[views]`, `[frames]`, both or none."""
+        data, geometry = content(sample, slot), self.geometry
+        if isinstance(data, bytes) and not is_clip(data, slot):
+            scale = geometry.scale_needed if geometry.reduced_decode else None
+            picture, extent = image.decode_picture(data, self.max_pixels, scale)
+            return geometry.cut(picture, draw, extent=extent), geometry.view_shape
+        moments = [geometry.cut(frame, draw) for frame in video.decode_frames(data, self.clips, self.max_pixels)]
+        moments += moments[-1:] * self.clips.padding(len(moments))
+        frames = [frame for view in zip(*moments, strict=True) for frame in view]
+        return frames, (*geometry.view_shape, len(moments))
+
+    def _mask(self, sample: Sample, slot: Slot, draw: Draw) -> np.ndarray:
+        data = content(sample, slot)
+        if isinstance(data, File):
+            raise SampleError("a mask can't be a clip")
+        views = self.geometry.cut(image.decode_mask(data, self.max_pixels), draw, mask=True)
+        return np.stack(views) if self.geometry.view_shape else views[0]
+
+
+def content(sample: Sample, slot: Slot) -> bytes | File:
+    if not slot.is_column:
+        return sample.members[slot.source]
+    if slot.source in sample.fetched:
+        return sample.fetched[slot.source]
+    return fetch.embedded(sample.columns[slot.source]) or b""
+
+
+def is_clip(data: bytes | File, slot: Slot) -> bool:
+    return isinstance(data, File) or slot.extension in CLIPS or (slot.is_column and sniff(data[:16]) == "mp4")
+
+
+def _is_replaced(sample: Sample, slot: Slot) -> bool:
+    is_text = slot.source in sample.fetched and isinstance(sample.columns[slot.source], str)
+    return not is_text or slot.source == TEMPLATE
+
+
+def _naming(slot: Slot, work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except SampleError as error:
+        raise SampleError(f"{slot.source}: {error}") from None

@@ -1,0 +1,66 @@
+"""The first frames of a clip. They are decoded one by one, so a clip's length costs no memory."""
+
+import dataclasses
+import importlib.util
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Literal
+
+from PIL import Image
+
+from jaxenc.errors import RequestError, SampleError, describe
+from jaxenc.options import option
+from jaxenc.sample import File
+from jaxenc.storage.streams import open_uncached
+from jaxenc.transforms.image import check_pixels
+
+# No playlist formats: they would have FFmpeg open the files and URLs that a sample names.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
+
+
+@dataclasses.dataclass(frozen=True)
+class Clips:
+    frames: int = option(16, "Frames to encode from the start of each clip.")
+    frame_stride: int = option(1, "Take every Nth frame.")
+    short_clips: Literal["skip", "pad", "keep"] = option(
+        "skip", "For a clip with too few frames: skip it, repeat its last frame, or keep it short."
+    )
+
+    def __post_init__(self) -> None:
+        if self.frames < 1 or self.frame_stride < 1:
+            raise RequestError("--frames and --frame_stride must be at least 1")
+
+    def padding(self, found: int) -> int:
+        """How often to repeat the last of `found` frames."""
+        if not found:
+            raise SampleError("a clip with no frames")
+        if found < self.frames and self.short_clips == "skip":
+            raise SampleError(f"the clip gives {found} of {self.frames} frames (see --frames, --short_clips)")
+        return self.frames - found if self.short_clips == "pad" else 0
+
+
+def require_decoder() -> None:
+    if importlib.util.find_spec("av") is None:
+        raise RequestError("the input holds video; install jaxenc with its [video] extra")
+
+
+def decode_frames(clip: bytes | File, clips: Clips, max_pixels: int) -> Iterator[Image.Image]:
+    """Upright RGB frames, at most `clips.frames`."""
+    require_decoder()
+    import av
+
+    with io.BytesIO(clip) if isinstance(clip, bytes) else open_uncached(clip.url, timeout=300) as file:
+        try:
+            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as box:
+                if not box.streams.video:
+                    raise SampleError("a clip with no video stream")
+                stream = box.streams.video[0]
+                check_pixels(stream.width or 0, stream.height or 0, max_pixels)
+                stream.thread_count = 1  # The loader's own workers use the cores.
+                last = (clips.frames - 1) * clips.frame_stride
+                for frame in itertools.islice(box.decode(stream), 0, last + 1, clips.frame_stride):
+                    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                    yield image.rotate(frame.rotation, expand=True) if frame.rotation else image
+        except (av.FFmpegError, ValueError, AttributeError) as error:
+            raise SampleError(f"a damaged clip: {describe(error)}") from None
