@@ -4,6 +4,8 @@ Attributes carry taming's names, so a checkpoint's keys are paths into the modul
 `[n, height, width, channels]` and kernels `[height, width, in, out]`.
 """
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +14,7 @@ from jaxenc.models.architecture import Architecture
 from jaxenc.models.blockwise import map_blocks
 from jaxenc.models.quantizers import build_quantizer
 
+EPSILON = 1e-6
 SCORES_PER_BLOCK = 1 << 22
 """Attention scores held at once for each image: 16 MB."""
 
@@ -27,16 +30,19 @@ class Conv(nnx.Module):
         self.stride = stride
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        half = self.kernel.shape[0] // 2
+        """Computes in the kernel's type, which is how a caller chooses bfloat16."""
+        kernel = self.kernel[...]
+        half = len(kernel) // 2
         padding = (half, half) if self.stride == 1 else (0, 1)  # taming pads right and bottom only.
         y = jax.lax.conv_general_dilated(
-            x,
-            self.kernel[...],
+            x.astype(kernel.dtype),
+            kernel,
             (self.stride, self.stride),
             (padding, padding),
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            preferred_element_type=jnp.float32,
         )
-        return y + self.bias[None, None, None]
+        return (y + self.bias[None, None, None]).astype(kernel.dtype)
 
 
 class GroupNorm(nnx.Module):
@@ -46,13 +52,22 @@ class GroupNorm(nnx.Module):
         self.groups = groups
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Returns float32, whatever the type of `x`."""
+
         def group_mean(values: jax.Array) -> jax.Array:
             means = values.mean(axis=(1, 2)).reshape(len(x), self.groups, -1).mean(axis=-1)
             return jnp.repeat(means, x.shape[-1] // self.groups, axis=-1)[:, None, None]
 
-        centred = x - group_mean(x)
-        gain = jax.lax.rsqrt(group_mean(centred**2) + 1e-6) * self.scale[None, None, None]
-        return centred * gain + self.bias[None, None, None]
+        wide = x.astype(jnp.float32)
+        mean = group_mean(wide)
+        if x.dtype == jnp.bfloat16:
+            # One pass over memory instead of two. What the subtraction loses to a large mean is less
+            # than what rounding `x` to 8 bits has lost already.
+            variance = jnp.maximum(group_mean(wide**2) - mean**2, 0)
+        else:
+            variance = group_mean((wide - mean) ** 2)
+        gain = jax.lax.rsqrt(variance + EPSILON) * self.scale[None, None, None]
+        return (wide - mean) * gain + self.bias[None, None, None]
 
 
 class ResnetBlock(nnx.Module):
@@ -69,6 +84,16 @@ class ResnetBlock(nnx.Module):
         return h + (x if self.nin_shortcut is None else self.nin_shortcut(x))
 
 
+def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """`softmax(q kᵀ / √c) v` for arrays `[n, positions, c]`, a block of queries at a time."""
+
+    def block(queries: jax.Array) -> jax.Array:
+        scores = jnp.einsum("nqc,nkc->nqk", queries, k, preferred_element_type=jnp.float32)
+        return jax.nn.softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype) @ v
+
+    return map_blocks(block, q, max(1, SCORES_PER_BLOCK // k.shape[1]))
+
+
 class AttnBlock(nnx.Module):
     """One head of self-attention over all positions."""
 
@@ -83,12 +108,7 @@ class AttnBlock(nnx.Module):
         n, h, w, c = x.shape
         normed = self.norm(x)
         q, k, v = (conv(normed).reshape(n, h * w, c) for conv in (self.q, self.k, self.v))
-
-        def attend(queries: jax.Array) -> jax.Array:
-            return jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", queries, k) * c**-0.5) @ v
-
-        mixed = map_blocks(attend, q, max(1, SCORES_PER_BLOCK // (h * w)))
-        return x + self.proj_out(mixed.reshape(x.shape))
+        return x + self.proj_out(attend(q, k, v).reshape(x.shape))
 
 
 class Downsample(nnx.Module):
@@ -107,6 +127,9 @@ class Upsample(nnx.Module):
         return self.conv(x.repeat(2, axis=1).repeat(2, axis=2))
 
 
+Layer = ResnetBlock | AttnBlock | Downsample | Upsample
+
+
 class Level(nnx.Module):
     """The blocks at one resolution, then the step to the next: down in the encoder, up in the decoder."""
 
@@ -121,13 +144,11 @@ class Level(nnx.Module):
         self.downsample = Downsample(width, rngs=rngs) if not up and index < len(shape.widths) - 1 else None
         self.upsample = Upsample(width, rngs=rngs) if up and index > 0 else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def layers(self) -> Iterator[Layer]:
         for i, block in enumerate(self.block):
-            x = block(x)
-            if len(self.attn):
-                x = self.attn[i](x)
-        resample = self.downsample or self.upsample
-        return x if resample is None else resample(x)
+            yield block
+            yield from self.attn[i : i + 1]
+        yield from filter(None, (self.downsample, self.upsample))
 
 
 class Middle(nnx.Module):
@@ -137,9 +158,8 @@ class Middle(nnx.Module):
         self.attn_1 = AttnBlock(width, groups, rngs=rngs) if shape.mid_attention else None
         self.block_2 = ResnetBlock(width, width, groups, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.block_1(x)
-        return self.block_2(x if self.attn_1 is None else self.attn_1(x))
+    def layers(self) -> Iterator[Layer]:
+        yield from filter(None, (self.block_1, self.attn_1, self.block_2))
 
 
 class Encoder(nnx.Module):
@@ -151,11 +171,14 @@ class Encoder(nnx.Module):
         self.norm_out = GroupNorm(shape.widths[-1], shape.norm_groups)
         self.conv_out = Conv(shape.widths[-1], outputs, 3, rngs=rngs)
 
+    def layers(self) -> list[Layer]:
+        return [layer for part in (*self.down, self.mid) for layer in part.layers()]
+
     def __call__(self, pixels: jax.Array) -> jax.Array:
         x = self.conv_in(pixels)
-        for level in self.down:
-            x = level(x)
-        return self.conv_out(jax.nn.silu(self.norm_out(self.mid(x))))
+        for layer in self.layers():
+            x = layer(x)
+        return self.conv_out(jax.nn.silu(self.norm_out(x)))
 
 
 class Decoder(nnx.Module):
@@ -167,10 +190,13 @@ class Decoder(nnx.Module):
         self.norm_out = GroupNorm(shape.widths[0], shape.norm_groups)
         self.conv_out = Conv(shape.widths[0], 3, 3, rngs=rngs)
 
+    def layers(self) -> list[Layer]:
+        return [layer for part in (self.mid, *reversed(self.up)) for layer in part.layers()]
+
     def __call__(self, latents: jax.Array) -> jax.Array:
-        x = self.mid(self.conv_in(latents))
-        for level in reversed(self.up):
-            x = level(x)
+        x = self.conv_in(latents)
+        for layer in self.layers():
+            x = layer(x)
         return self.conv_out(jax.nn.silu(self.norm_out(x)))
 
 

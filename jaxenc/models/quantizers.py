@@ -40,10 +40,16 @@ class VectorQuantizer(nnx.Module):
             return vectors
         return vectors * jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))
 
-    def encode(self, latents: jax.Array) -> jax.Array:
+    def scoring(self) -> tuple[jax.Array, jax.Array]:
+        """The `directions` and `offsets` for which `best_match` gives the code."""
         codebook = self.project(self.embedding.embedding[...])
+        if self.normalized:  # Among unit vectors, the nearest is the one at the least angle.
+            return codebook.T, jnp.zeros(len(codebook))
         # |z - e|² = |z|² - 2 (z·e - |e|²/2), and |z|² is the same for every entry.
-        return best_match(self.project(latents), codebook.T, -0.5 * jnp.sum(codebook**2, axis=-1))
+        return codebook.T, -0.5 * jnp.sum(codebook**2, axis=-1)
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        return best_match(latents, *self.scoring())
 
     def decode(self, codes: jax.Array) -> jax.Array:
         return self.project(self.embedding.embedding[...][codes])
@@ -56,9 +62,12 @@ class GumbelQuantizer(nnx.Module):
         self.proj = nnx.Conv(dim, size, (1, 1), rngs=rngs)
         self.embed = nnx.Embed(size, dim, rngs=rngs)
 
-    def encode(self, latents: jax.Array) -> jax.Array:
+    def scoring(self) -> tuple[jax.Array, jax.Array]:
         assert self.proj.bias is not None
-        return best_match(latents, self.proj.kernel[0, 0], self.proj.bias[...])
+        return self.proj.kernel[0, 0], self.proj.bias[...]
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        return best_match(latents, *self.scoring())
 
     def decode(self, codes: jax.Array) -> jax.Array:
         return self.embed.embedding[...][codes]

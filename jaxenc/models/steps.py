@@ -1,16 +1,19 @@
 """The pure functions that a job compiles: uint8 pixels to codes, and back.
 
 Each comes with its weights, which it takes as an argument so that they aren't baked into the program.
+This is also where a platform gets its convolution: `cpu.network` on a CPU, XLA's own elsewhere.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from jax.tree_util import Partial
 
 from jaxenc.models.autoencoder import Autoencoder
+from jaxenc.models.cpu import network
 
 PixelRange = Literal["unit", "signed"]
 Precision = Literal["exact", "fast"]
@@ -37,35 +40,74 @@ def encode_step(
     """Returns `(fn, params)`, where `fn(params, uint8[n, H, W, 3]) -> (out, finite)`.
 
     `out` is int32 codes `[n, h, w]` or float32 moments `[n, h, w, 2c]`. `finite[n]` is False for an
-    image whose latents held a NaN or an infinity.
+    image whose latents held a NaN or an infinity. On a CPU, an image's result doesn't depend on the
+    batch around it.
     """
-    graph, state = nnx.split(model)
+    bfloat16 = _uses_bfloat16(model, precision, platform)
 
     def encode(params: Any, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        model = nnx.merge(graph, params)
+        encoder, quantizer = params
         with jax.default_matmul_precision("highest"):
-            latents = model.encode(scale_pixels(images, pixel_range))
-        return model.quantize.encode(latents), jnp.isfinite(latents).all(axis=(1, 2, 3))
+            latents = encoder(scale_pixels(images, pixel_range))
+        return quantizer(latents), jnp.isfinite(latents).all(axis=(1, 2, 3))
 
-    return _one_at_a_time(encode) if platform == "cpu" else encode, state
+    if _is_tuned(model, platform):
+        encoder = network.encoder(model, bfloat16=bfloat16)
+    else:
+        # The last layers give what the search compares, and cost next to nothing in float32.
+        modules = [_narrowed(model.encoder, keep="conv_out") if bfloat16 else model.encoder, model.quant_conv]
+        encoder = Partial(_in_turn, modules)
+    if platform == "cpu":
+        return _one_at_a_time(encode), (encoder, network.quantizer(model.quantize))
+    return encode, (encoder, Partial(type(model.quantize).encode, model.quantize))
 
 
 def decode_step(
     model: Autoencoder, pixel_range: PixelRange, precision: Precision, platform: str
 ) -> tuple[DecodeFn, Any]:
     """Returns `(fn, params)`: `fn(params, codes[n, h, w] or latents[n, h, w, c]) -> uint8[n, H, W, 3]`."""
-    graph, state = nnx.split(model)
+    bfloat16 = _uses_bfloat16(model, precision, platform)
 
     def decode(params: Any, stored: jax.Array) -> jax.Array:
-        model = nnx.merge(graph, params)
+        quantize, decoder = params
         with jax.default_matmul_precision("highest"):
-            return round_pixels(model.decode(model.quantize.decode(stored)), pixel_range)
+            return round_pixels(decoder(quantize.decode(stored)), pixel_range)
 
-    return _one_at_a_time(decode) if platform == "cpu" else decode, state
+    if _is_tuned(model, platform):
+        decoder = network.decoder(model, bfloat16=bfloat16)
+    else:
+        modules = [model.post_quant_conv, _narrowed(model.decoder) if bfloat16 else model.decoder]
+        decoder = Partial(_in_turn, modules)
+    return _one_at_a_time(decode) if platform == "cpu" else decode, (model.quantize, decoder)
+
+
+def _is_tuned(model: Autoencoder, platform: str) -> bool:
+    return platform == "cpu" and network.pays_off(model.architecture)
+
+
+def _uses_bfloat16(model: Autoencoder, precision: Precision, platform: str) -> bool:
+    """XLA's own CPU convolution gains nothing from it, and nor does a CPU without the instructions."""
+    return precision == "fast" and (
+        platform != "cpu" or (_is_tuned(model, platform) and network.has_bfloat16())
+    )
+
+
+def _narrowed(module: Any, keep: str = "") -> Any:
+    """`module` with bfloat16 kernels, but for the convolution named `keep`. Norms and biases stay float32."""
+
+    def narrow(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+        kept = keep and keep in jax.tree_util.keystr(path)
+        return leaf.astype(jnp.bfloat16) if leaf.ndim == 4 and not kept else leaf
+
+    return jax.tree.map_with_path(narrow, module)
+
+
+def _in_turn(modules: list[Any], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda x, module: x if module is None else module(x), modules, x)
 
 
 def _one_at_a_time(fn: Callable[[Any, jax.Array], Any]) -> Callable[[Any, jax.Array], Any]:
-    """Every image runs the same program, so its result can't depend on the batch around it."""
+    """Every image runs the same program, and only one image's activations are held."""
 
     def mapped(params: Any, batch: jax.Array) -> Any:
         return jax.lax.map(lambda one: jax.tree.map(lambda y: y[0], fn(params, one[None])), batch)

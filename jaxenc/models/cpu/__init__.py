@@ -1,0 +1,1 @@
+"""The autoencoder rearranged for XLA's CPU backend. `network` is the way in."""

@@ -1,0 +1,146 @@
+"""Turns an `Autoencoder` into functions of one image that run about twice as fast on a CPU.
+
+Each result is a `Partial`: it can be called, and it is a pytree whose leaves are the prepared weights.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxenc.models.architecture import Architecture
+from jaxenc.models.autoencoder import AttnBlock, Autoencoder, Conv, Downsample, GroupNorm, Layer, ResnetBlock
+from jaxenc.models.cpu import layers, winograd
+from jaxenc.models.cpu.convolution import Filter, Plane
+from jaxenc.models.quantizers import DiagonalGaussian, Quantizer
+
+
+def pays_off(architecture: Architecture) -> bool:
+    """A narrow model has few products to save, and would spend the gain on compiling."""
+    return min(architecture.widths) >= 96
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 itself. Emulating it is slower than float32."""
+    try:
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return False
+
+
+def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
+    """`model.encode`, for a batch of one."""
+    kernel, bias = _weights(model.encoder.conv_in)
+    stem = Partial(layers.stem, np.vstack([kernel.reshape(-1, len(bias)), bias]))
+    kernel, bias = _weights(model.encoder.conv_out)
+    if model.quant_conv is not None:
+        matrix, offset = _matrix(model.quant_conv)
+        kernel, bias = kernel @ matrix, bias @ matrix + offset
+    conv_out = _filter((kernel, bias), _algorithm(model.architecture.stride), bfloat16=False)
+    head = Partial(layers.head, _norm(model.encoder.norm_out), conv_out)
+    return _chain([stem, *_body(model.encoder.layers(), 1, bfloat16), head])
+
+
+def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
+    """`model.decode`, for a batch of one."""
+    stride = model.architecture.stride
+    first = [] if model.post_quant_conv is None else [Partial(layers.dense, _matrix(model.post_quant_conv))]
+    conv_in = _filter(_weights(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
+    conv_out = _filter(_weights(model.decoder.conv_out), _algorithm(1), bfloat16=False)
+    body = _body(model.decoder.layers(), stride, bfloat16)
+    head = Partial(layers.head, _norm(model.decoder.norm_out), conv_out)
+    return _chain([*first, Partial(Plane.of), Partial(layers.plain, conv_in), *body, head])
+
+
+def quantizer(quantize: Quantizer) -> Partial:
+    """`quantize.encode`."""
+    if isinstance(quantize, DiagonalGaussian):
+        return Partial(DiagonalGaussian.encode, quantize)
+    table = np.vstack(quantize.scoring())
+    filler = np.zeros((len(table), -table.shape[1] % layers.SEARCH_GROUP), np.float32)
+    filler[-1] = np.finfo(np.float32).min
+    return Partial(layers.search, _shareable(np.hstack([table, filler])))
+
+
+def _body(modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Partial]:
+    prepared = []
+    for module in modules:
+        if isinstance(module, ResnetBlock):
+            prepared.append(_resnet(module, _algorithm(stride), bfloat16))
+        elif isinstance(module, AttnBlock):
+            prepared.append(_attention(module))
+        else:
+            down = isinstance(module, Downsample)
+            stride = stride * 2 if down else stride // 2
+            algorithm = winograd.HALVING if down else winograd.DOUBLING
+            prepared.append(Partial(layers.plain, _filter(_weights(module.conv), algorithm, bfloat16)))
+    return prepared
+
+
+def _algorithm(stride: int) -> winograd.Algorithm:
+    """At stride 16 an image has so few large tiles that reading their weights would take all the time."""
+    return winograd.TILE_2 if stride >= 16 else winograd.TILE_4
+
+
+def _resnet(block: ResnetBlock, algorithm: winograd.Algorithm, bfloat16: bool) -> Partial:
+    kernel, bias = _weights(block.conv2)
+    shortcut, shortcut_bias = (None, 0) if block.nin_shortcut is None else _matrix(block.nin_shortcut)
+    conv1 = _filter(_weights(block.conv1), algorithm, bfloat16)
+    conv2 = _filter((kernel, bias + shortcut_bias), algorithm, bfloat16)
+    return Partial(layers.resnet, _norm(block.norm1), conv1, _norm(block.norm2), conv2, shortcut)
+
+
+def _attention(block: AttnBlock) -> Partial:
+    # The keys' bias adds the same to all of a query's scores, and its weights sum to 1: four
+    # projections come down to two.
+    (q, q_bias), (k, _), (v, v_bias) = _matrix(block.q), _matrix(block.k), _matrix(block.v)
+    out, out_bias = _matrix(block.proj_out)
+    query, value = (q @ k.T, q_bias @ k.T), (v @ out, v_bias @ out + out_bias)
+    return Partial(layers.attention, _norm(block.norm), query, value)
+
+
+def _filter(weights: layers.Affine, algorithm: winograd.Algorithm, bfloat16: bool) -> Filter:
+    transformed = algorithm.transform(weights[0])
+    if bfloat16 and algorithm.tile == 2:  # Larger tiles magnify the rounding about tenfold.
+        transformed = transformed.astype(jnp.bfloat16)
+    return Filter(_shareable(transformed), weights[1], algorithm)
+
+
+def _norm(norm: GroupNorm) -> layers.Norm:
+    return layers.Norm(np.asarray(norm.scale[...]), np.asarray(norm.bias[...]), norm.groups)
+
+
+def _weights(conv: Conv) -> layers.Affine:
+    return np.asarray(conv.kernel[...], np.float32), np.asarray(conv.bias[...], np.float32)
+
+
+def _matrix(conv: Conv) -> layers.Affine:
+    kernel, bias = _weights(conv)
+    return kernel[0, 0], bias
+
+
+def _chain(steps: list[Partial]) -> Partial:
+    return Partial(_run, jax.tree.map(_shareable, steps))
+
+
+def _run(steps: list[Callable[[Any], Any]], batch: jax.Array) -> jax.Array:
+    (x,) = batch
+    for step in steps:
+        x = step(x)
+    return x[None]
+
+
+def _shareable(array: np.ndarray) -> np.ndarray:
+    """`array` on a 64-byte boundary, where all CPU devices use the one copy instead of taking their own."""
+    if array.flags.c_contiguous and array.ctypes.data % 64 == 0:
+        return array
+    room = np.empty(array.nbytes + 64, np.uint8)
+    aligned = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
