@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from jaxenc.errors import RequestError, describe
 from jaxenc.models.checkpoints.locate import Files, entries_among
 
+_TIMEOUT_SECONDS = 20
 _ELSEWHERE = "Or download it elsewhere, and pass the folder as the model."
 
 
@@ -19,7 +20,9 @@ def hub_files(repo: str, revision: str | None) -> Files:
     name = f"{repo}@{revision}" if revision else repo
     with _explained(repo, name):
         try:
-            paths = huggingface_hub.list_repo_files(repo, revision=revision)
+            # Not `list_repo_files`, whose retries would hold up each run on a host without a network.
+            info = huggingface_hub.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+            paths = [file.rfilename for file in info.siblings or ()]
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except Exception:
@@ -41,7 +44,7 @@ def hub_files(repo: str, revision: str | None) -> Files:
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
     with contextlib.suppress(errors.CacheNotFound):
-        for cached in huggingface_hub.scan_cache_dir().repos:
+        for cached in huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos:
             for snapshot in cached.revisions if (cached.repo_type, cached.repo_id) == ("model", repo) else ():
                 if revision == snapshot.commit_hash or revision in snapshot.refs:
                     return snapshot.snapshot_path
@@ -65,17 +68,17 @@ def _advice(repo: str, error: BaseException) -> str:
             f"the model is gated. Accept its terms at https://huggingface.co/{repo}, then log in with"
             " `hf auth login` or set HF_TOKEN."
         )
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the Hub has this model, but no such revision. Give a branch, a tag or a commit after the @."
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status == 404 or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return (
             "no such file or folder here, and no such model on the Hub. Check the name; for a private"
             " model, log in with `hf auth login` or set HF_TOKEN."
         )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "the Hub has this model, but no such revision. Give a branch, a tag or a commit after the @."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"it isn't in the cache, and offline mode is on. Unset HF_HUB_OFFLINE. {_ELSEWHERE}"
-    if isinstance(error, errors.HfHubHTTPError):
-        status = error.response.status_code
+    if status:
         remedy = "Check HF_TOKEN and your access to it." if status in (401, 403) else "Try again later."
         return f"the Hub answered with status {status}. {remedy} {_ELSEWHERE}"
     return (

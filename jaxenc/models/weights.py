@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import json
+import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -22,9 +23,20 @@ _FIRST_FIELDS = (
 )  # fmt: skip
 
 
+def outline(architecture: Architecture) -> tuple[nnx.GraphDef[Autoencoder], Any]:
+    """A model's structure, and its parameters as shapes alone. `nnx.merge` joins the first to real ones."""
+
+    def build() -> Autoencoder:
+        # No value is drawn, so one key serves. Tracing the counter of `nnx.Rngs` would triple the time.
+        key = jax.random.key(0)
+        return Autoencoder(architecture, rngs=cast(nnx.Rngs, types.SimpleNamespace(params=lambda: key)))
+
+    return nnx.split(nnx.eval_shape(build))
+
+
 def build_autoencoder(checkpoint: Checkpoint) -> Autoencoder:
     """Strict: every parameter gets a weight of its shape, and every weight a parameter."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: Autoencoder(checkpoint.architecture, rngs=nnx.Rngs(0))))
+    graph, state = outline(checkpoint.architecture)
     leaves, tree = jax.tree.flatten_with_path(state)
     shapes = {_name(path): _torch_shape(leaf.shape) for path, leaf in leaves}
     weights, theirs = checkpoint.weights, checkpoint.naming.from_taming

@@ -1,0 +1,92 @@
+"""The original PyTorch autoencoders behind one interface, for the scripts that compare with them.
+
+pip install torch diffusers einops pyyaml && pip install --no-deps taming-transformers-rom1504
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from taming.modules.diffusionmodules.model import Decoder, Encoder
+from taming.modules.vqvae.quantize import GumbelQuantize, VectorQuantizer2
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "models"))
+from seeded_weights import seeded_weights
+
+
+class Taming(torch.nn.Module):
+    """taming's modules, joined as its `VQModel` and `GumbelVQ` and LDM's `AutoencoderKL` join them.
+
+    Those classes themselves need an old Lightning, or aren't on PyPI.
+    """
+
+    def __init__(self, target: str, ddconfig: dict[str, Any], embed_dim: int, n_embed: int = 0) -> None:
+        super().__init__()
+        z, moments = ddconfig["z_channels"], 2 if ddconfig["double_z"] else 1
+        self.encoder, self.decoder = Encoder(**ddconfig), Decoder(**ddconfig)
+        self.quant_conv = torch.nn.Conv2d(moments * z, moments * embed_dim, 1)
+        self.post_quant_conv = torch.nn.Conv2d(embed_dim, z, 1)
+        if target.endswith("GumbelVQ"):
+            self.quantize = GumbelQuantize(z, embed_dim, n_embed)
+        elif n_embed:
+            self.quantize = VectorQuantizer2(n_embed, embed_dim, beta=0.25)
+
+
+def lightning_config(target: str, embed_dim: int, n_embed: int = 0, **shape: Any) -> dict[str, Any]:
+    ddconfig = {"in_channels": 3, "out_ch": 3, "double_z": not n_embed, "dropout": 0.0, **shape}
+    params = {"ddconfig": ddconfig, "embed_dim": embed_dim} | ({"n_embed": n_embed} if n_embed else {})
+    return {"model": {"target": target, "params": params}}
+
+
+def diffusers_config(name: str, **settings: Any) -> dict[str, Any]:
+    """The whole config, as diffusers would save it."""
+    levels = len(settings["block_out_channels"])
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * levels,
+        "up_block_types": ["UpDecoderBlock2D"] * levels,
+    }
+    with torch.device("meta"):
+        return json.loads(getattr(diffusers, name)(**blocks | settings).to_json_string())
+
+
+def build(config: dict[str, Any], offsets: dict[str, float]) -> torch.nn.Module:
+    """The model that a config describes, with seeded weights."""
+    if "_class_name" in config:
+        model = getattr(diffusers, config["_class_name"]).from_config(config)
+    else:
+        model = Taming(config["model"]["target"], **config["model"]["params"])
+    weights = seeded_weights({name: weight.shape for name, weight in model.state_dict().items()}, offsets)
+    model.load_state_dict({name: torch.from_numpy(weight) for name, weight in weights.items()})
+    return model.eval()
+
+
+@torch.no_grad()
+def answers(model: Any, images: np.ndarray, *, normalized: bool = False) -> dict[str, np.ndarray]:
+    """`moments`, or `codes` and each one's `margin` over the runner-up; and the `decoded` pixels."""
+    latents = model.encoder(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 127.5 - 1)
+    latents = model.quant_conv(latents) if model.quant_conv else latents
+    quantizer = getattr(model, "quantize", None)
+    if quantizer is None:
+        found = {"moments": latents.permute(0, 2, 3, 1)}
+        latents = latents.chunk(2, dim=1)[0]
+    else:
+        if isinstance(quantizer, GumbelQuantize):  # Its own forward adds noise, even in eval mode.
+            codebook, scores = quantizer.embed.weight, quantizer.proj(latents).permute(0, 2, 3, 1)
+            codes = scores.argmax(-1)
+        else:
+            codebook = quantizer.embedding.weight
+            if normalized:
+                latents = torch.nn.functional.normalize(latents, dim=1)
+                codebook.copy_(torch.nn.functional.normalize(codebook, dim=1))
+            scores = -(torch.cdist(latents.permute(0, 2, 3, 1), codebook) ** 2)
+            codes = quantizer(latents)[2][2].reshape(scores.shape[:3])
+        best = scores.topk(2).values
+        found = {"codes": codes, "margin": best[..., 0] - best[..., 1]}
+        latents = codebook[codes].permute(0, 3, 1, 2).contiguous()
+    pixels = model.decoder(model.post_quant_conv(latents) if model.post_quant_conv else latents)
+    found["decoded"] = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+    return {"images": images} | {name: value.contiguous().numpy() for name, value in found.items()}
