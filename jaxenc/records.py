@@ -164,7 +164,8 @@ class Schema:
     """What each field is over many records, as plain JSON.
 
     `fields[name]` has `type` (text, int, float, bool, bytes, json, tensor or mixed) and `count`, the
-    records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary.
+    records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary, and
+    `encoded` if the model made it.
     """
 
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -191,3 +192,5 @@ class Schema:
         elif len(kinds) == 1 or kinds == {"int", "float"}:
             merged = {"type": min(kinds)}
         self.fields[name] = merged | {"count": old["count"] + count}
+        if old.get("encoded") or new.get("encoded"):
+            self.fields[name]["encoded"] = True

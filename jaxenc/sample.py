@@ -94,6 +94,12 @@ class Sample:
     problem: str | None = None
     """Why the source already knows that this sample must be skipped."""
 
+    def weight(self) -> int:
+        """Roughly the bytes it holds."""
+        cells = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in self.columns.values())
+        held = (*self.members.values(), *self.fetched.values(), *cells)
+        return sum(len(value) for value in held if isinstance(value, bytes | str))
+
     def digest(self, running: int) -> int:
         """Extends a checksum of all that a unit held, which tells a changed input from a moved one."""
         running = zlib.crc32(self.key.encode(errors="replace"), running)

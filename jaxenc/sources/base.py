@@ -47,8 +47,8 @@ class Context:
     text_encoding: str | None = None
     fields: frozenset[str] = frozenset()
     """Parts of file names that are known to be picture fields."""
-    sidecars: frozenset[str] = frozenset()
-    """The other members that samples are known to have."""
+    sidecars: frozenset[str] | None = None
+    """The other members that samples have, once that is known."""
     classes: tuple[str, ...] = ()
     salvage: bool = False
     """Whether the samples before a shard's damage are wanted. If not, it fails as early as it can."""
@@ -72,7 +72,14 @@ class Source(abc.ABC):
 
     def stamp(self, unit: Unit) -> str | None:
         """See `locations.stamps`."""
-        return locations.stamps([self.input.url])[0]
+        return file_stamps([self.input.url], self.context.access)[0]
+
+
+def file_stamps(urls: Sequence[str], access: Access) -> list[str | None]:
+    """A cached shard is known by its URL alone, as it is to the cache."""
+    asked = [url for url in urls if not access.cache_for(url)]
+    found = dict(zip(asked, locations.stamps(asked), strict=True))
+    return [found[url] if url in found else locations.short_hash(url) for url in urls]
 
 
 def even_pieces(count: int, size: int) -> list[tuple[int, int]]:

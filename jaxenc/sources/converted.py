@@ -18,14 +18,18 @@ class Converted(Source):
     def _manifest(self) -> dict[str, Any]:
         manifest = read_manifest(Store(self.input.url))
         if manifest is None:
-            raise RequestError(f"{self.input.url} isn't a finished conversion; run `convert` again to finish it")
+            raise RequestError(
+                f"{self.input.url} isn't a finished conversion; run `convert` again to finish it"
+            )
         if manifest["job"]["command"] != "convert":
             raise RequestError(f"{self.input.url} is already encoded; give the original pictures as --input")
         return manifest
 
     def split(self, index: int) -> list[Unit]:
         self.classes = self._manifest["classes"]
-        return [Unit(index, i, i + 1, size=shard["written"]) for i, shard in enumerate(self._manifest["shards"])]
+        return [
+            Unit(index, i, i + 1, size=shard["written"]) for i, shard in enumerate(self._manifest["shards"])
+        ]
 
     def stamp(self, unit: Unit) -> str | None:
         listed = self._manifest["shards"]

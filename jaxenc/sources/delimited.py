@@ -110,7 +110,9 @@ def _parse(lines: Iterator[str], delimiter: str, *, quoted: bool, strict: bool) 
 
 def _points_to_media(cell: str) -> bool:
     cell = cell.strip().lower()
-    return cell.startswith(("http://", "https://", "data:")) or ("." in cell and cell.rpartition(".")[2] in MEDIA)
+    return cell.startswith(("http://", "https://", "data:")) or (
+        "." in cell and cell.rpartition(".")[2] in MEDIA
+    )
 
 
 def _is_known(cell: str) -> bool:
@@ -136,7 +138,9 @@ def _find_header(rows: list[list[str]], delimiter: str, declared: bool) -> _Shap
     width = _usual_width(rows[data:] or rows)[0]
     named = [i for i in range(declared, len(rows)) if any(map(_is_known, rows[i])) and i < data + 10]
     wide = [i for i in range(declared, data) if len(rows[i]) >= width]
-    candidates = [i for i in named if not any(map(_points_to_media, rows[i])) and (i < data or len(rows[i]) > 1)]
+    candidates = [
+        i for i in named if not any(map(_points_to_media, rows[i])) and (i < data or len(rows[i]) > 1)
+    ]
     if candidates:
         header = max(candidates, key=lambda i: (sum(map(_is_known, rows[i])), len(rows[i]), -i))
     elif wide:

@@ -52,7 +52,7 @@ class Folder(Source):
         return bool(re.match(r"(\d{5,})/\1\d+\.", path))
 
     def stamp(self, unit: Unit) -> str | None:
-        paths = {}
+        paths: dict[str, None] = {}
         try:
             for first, group in self._walk.groups(unit.start, unit.stop):
                 paths.update({path: None for _, path in group.files})
@@ -71,7 +71,7 @@ class Folder(Source):
 
     def _listed(self, unit: Unit) -> Iterator[tuple[Sample, grouping.Files]]:
         groups = (group for _, group in self._walk.groups(unit.start, unit.stop))
-        seen, missing = set(), set()
+        seen, missing = set[str](), set[str]()
         metadata_path = None
         for key, found in grouping.samples(groups, self.context.fields, loose=True):
             paths = [text.from_file_name(path) for part, path in found if part.is_media]
@@ -90,7 +90,10 @@ class Folder(Source):
             for row in rows or [{}]:
                 yield Sample(text.from_file_name(key), columns=row), found
         for path in sorted(missing - seen):
-            yield Sample(os.path.splitext(path)[0], problem=f"the metadata lists {path}, which isn't there"), []
+            yield (
+                Sample(os.path.splitext(path)[0], problem=f"the metadata lists {path}, which isn't there"),
+                [],
+            )
 
     def _load(self, listed: tuple[Sample, grouping.Files]) -> Sample:
         sample, found = listed

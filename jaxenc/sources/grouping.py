@@ -66,7 +66,7 @@ def parse_name(path: str) -> tuple[str, Part] | None:
 
 def runs(files: Iterable[tuple[str, Any]]) -> Iterator[Group]:
     """Groups neighbouring `(path, payload)` pairs. A name that comes again starts a new group."""
-    group, parts = Group("", []), set()
+    group, parts = Group("", []), set[Part]()
     for path, payload in files:
         if (parsed := parse_name(path)) is None:
             continue

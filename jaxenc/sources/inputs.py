@@ -33,7 +33,7 @@ def expand(specs: Sequence[str], format: str | None = None) -> list[Input]:
     found = [item for spec in specs for item in _expand_one(spec, format)]
     paths = [url for url, kind in found if locations.scheme(url) not in ("pipe", "http") and kind != _LOOSE]
     shared = len(_common_folder(paths))
-    inputs = []
+    inputs: list[Input] = []
     for loose, run in itertools.groupby(found, key=lambda item: item[1] == _LOOSE):
         if loose:
             inputs += _as_folders([url for url, _ in run])
@@ -52,13 +52,19 @@ def require_present(inputs: Sequence[Input]) -> None:
         raise RequestError(f"there is no file {missing[0]}{more}")
 
 
+def contents(input: Input) -> str:
+    """A few words on an input in which no sample was found."""
+    files = itertools.islice(_files_under(input.url, ()), 10) if input.format == "folder" else ()
+    return ", ".join(map(posixpath.basename, files)) or "no samples"
+
+
 def _expand_one(spec: str, format: str | None) -> Iterator[tuple[str, str]]:
     spec = locations.normalise(spec)
     if not spec.removeprefix("pipe:").strip():
         raise RequestError("--input is empty")
     try:
         patterns = [spec] if _exists(spec) else list(braceexpand.braceexpand(spec, escape=False))
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:  # The braces don't pair up, so they are just text.
         patterns = [spec]
     for pattern in patterns:
         kind = locations.scheme(pattern)
@@ -199,7 +205,9 @@ def _as_folders(urls: list[str]) -> Iterator[Input]:
     breaks = [i for i in range(1, len(urls)) if urls[i] <= urls[i - 1]]
     for start, stop in itertools.pairwise([0, *breaks, len(urls)]):
         only = frozenset(url[len(root) :] for url in urls[start:stop])
-        yield Input(root.rstrip("/") or "/", "folder", _name(root.rstrip("/"), root.rfind("/", 0, -1) + 1), only)
+        yield Input(
+            root.rstrip("/") or "/", "folder", _name(root.rstrip("/"), root.rfind("/", 0, -1) + 1), only
+        )
 
 
 def _common_folder(urls: list[str]) -> str:

@@ -26,11 +26,15 @@ class Tfds(Source):
         splits = {split["name"]: split.get("shardLengths", []) for split in info.get("splits", [])}
         name = self.context.split or (next(iter(splits)) if len(splits) == 1 else "train")
         if name not in splits:
-            raise RequestError(f"{store.url} has no split {name!r}; give --input_split, one of {list(splits)}")
+            raise RequestError(
+                f"{store.url} has no split {name!r}; give --input_split, one of {list(splits)}"
+            )
         pattern = re.compile(rf"(.*-{re.escape(name)}\.array_record)-(\d+)-of-(\d+)")
         found = next(filter(None, map(pattern.fullmatch, sorted(store.names()))), None)
         if found is None:
-            raise RequestError(f"{store.url} has no ArrayRecord files; prepare it with file_format=array_record")
+            raise RequestError(
+                f"{store.url} has no ArrayRecord files; prepare it with file_format=array_record"
+            )
         prefix, digits, count = found[1], len(found[2]), found[3]
         return [(f"{prefix}-{i:0{digits}d}-of-{count}", int(length)) for i, length in enumerate(splits[name])]
 
@@ -69,8 +73,8 @@ def _decode(feature: Any, value: Any) -> Any:
     from tensorflow_datasets import features
 
     if isinstance(value, dict) and isinstance(feature, features.FeaturesDict | features.Sequence):
-        inner = feature if isinstance(feature, features.FeaturesDict) else {}
-        return {name: _decode(inner[name] if name in inner else None, v) for name, v in sorted(value.items())}
+        inner = dict(feature.items()) if isinstance(feature, features.FeaturesDict) else {}
+        return {name: _decode(inner.get(name), v) for name, v in sorted(value.items())}
     if isinstance(feature, features.Image) or value is None:
         return value
     if type(feature) is features.Tensor:

@@ -30,7 +30,9 @@ class Walk:
         folders = ["".join(f"{piece}/" for piece in pieces[:depth]) for depth in range(len(pieces) + 1)]
         return next(filter(None, (self._list(folder)[1] for folder in reversed(folders))), None)
 
-    def _walk(self, folder: str, start: str, stop: str | None, above: tuple[str, ...]) -> Iterator[tuple[str, Group]]:
+    def _walk(
+        self, folder: str, start: str, stop: str | None, above: tuple[str, ...]
+    ) -> Iterator[tuple[str, Group]]:
         url = locations.join(self._root, folder)
         real = url if locations.scheme(url) else os.path.realpath(url)
         if real in above:  # A link to a folder that we are already in.
@@ -57,7 +59,9 @@ class Walk:
         for name, is_folder in entries:
             path = folder + name
             if is_folder:
-                if not grouping.is_hidden(name) and (self._only is None or f"{path}/" in (self._folders or ())):
+                if not grouping.is_hidden(name) and (
+                    self._only is None or f"{path}/" in (self._folders or ())
+                ):
                     items.append((f"{path}/", None))
             elif parsed := grouping.parse_name(path):
                 if self._only is None or path in self._only or not parsed[1].is_media:

@@ -70,7 +70,7 @@ class WebDataset(Source):
     def _lost_its_picture(self, sample: Sample) -> bool:
         """A caption like the others' is a sample to account for. A README isn't."""
         known = self.context.sidecars
-        return not _PAPERWORK.search(sample.key) and (not known or not known.isdisjoint(sample.members))
+        return not _PAPERWORK.search(sample.key) and (known is None or not known.isdisjoint(sample.members))
 
 
 def _groups(stream: IO[bytes]) -> Iterator[Group]:

@@ -22,7 +22,7 @@ class Pipe(io.RawIOBase):
         shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
         self._timeout = timeout
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - Closed with this file.
-        self._process: Any = subprocess.Popen(
+        process: Any = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDED, "sh", *shell, "-c", command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -30,6 +30,7 @@ class Pipe(io.RawIOBase):
             bufsize=0,
             start_new_session=True,
         )
+        self._process = process
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._process.stdout, selectors.EVENT_READ)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.storage import locations, scratch
+from jaxenc.storage.streams import open_uncached
 
 STAGING = ".jaxenc-staging"
 
@@ -68,10 +69,8 @@ class Store:
         return {name: locations.size_of(self.path(name)) or 0 for name in self.names()}
 
     def checksum(self, name: str) -> str:
-        from jaxenc.storage.streams import open_uncached
-
         with open_uncached(self.path(name), timeout=300) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return checksum(file)
 
     def stage(self, *, folder: bool = False) -> scratch.Scratch:
         """A local file to write and then `publish`."""
@@ -109,6 +108,17 @@ class Store:
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             _sync(os.path.dirname(target))
         return True
+
+    def publish_folder(self, staged: str, name: str) -> None:
+        """On disk it appears at once; in a bucket, file by file. It isn't synced."""
+        if self.is_local:
+            os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+            os.rename(staged, self.path(name))
+            return
+        paths = [os.path.join(folder, file) for folder, _, files in os.walk(staged) for file in files]
+        with self._remote(name) as (system, target):
+            for path in sorted(paths, key=os.path.getsize, reverse=True):
+                system.put_file(path, f"{target}/{os.path.relpath(path, staged)}")
 
     def _upload(self, staged: str, name: str, replace: bool) -> bool:
         with self._remote(name) as (system, path):
@@ -148,6 +158,10 @@ class Store:
             raise
         except Exception as error:
             raise UnitError(f"{self.path(name)}: {describe(error)}") from error
+
+
+def checksum(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sync(path: str) -> None:

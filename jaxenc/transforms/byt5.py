@@ -5,7 +5,9 @@ import re
 import numpy as np
 
 _PAD, _END, _FIRST_BYTE, _FIRST_EXTRA = 0, 1, 3, 259
-_SPECIAL = {"<pad>": _PAD, "</s>": _END, "<unk>": 2} | {f"<extra_id_{i}>": _FIRST_EXTRA + i for i in range(125)}
+_SPECIAL = {"<pad>": _PAD, "</s>": _END, "<unk>": 2} | {
+    f"<extra_id_{i}>": _FIRST_EXTRA + i for i in range(125)
+}
 _CANDIDATE = re.compile(r"(<pad>|</s>|<unk>|<extra_id_(?:\d|[1-9]\d|1[01]\d|12[0-4])>)", re.ASCII)
 
 
@@ -17,7 +19,9 @@ def input_ids(text: str, length: int) -> np.ndarray:
             pieces[i - 1], pieces[i + 1] = pieces[i - 1].rstrip(), pieces[i + 1].lstrip()
     ids: list[int] = []
     for i, piece in enumerate(pieces):
-        ids += [_SPECIAL[piece]] if i % 2 else [b + _FIRST_BYTE for b in piece.encode(errors="replace")[:length]]
+        ids += (
+            [_SPECIAL[piece]] if i % 2 else [b + _FIRST_BYTE for b in piece.encode(errors="replace")[:length]]
+        )
     ids = ids[: length - 1]
     if ids[-1:] != [_END]:
         ids.append(_END)

@@ -40,7 +40,9 @@ class Downloads:
 
     def __post_init__(self) -> None:
         if min(self.download_threads, self.download_timeout, self.download_max_bytes) <= 0:
-            raise RequestError("--download_threads, --download_timeout and --download_max_bytes must be above 0")
+            raise RequestError(
+                "--download_threads, --download_timeout and --download_max_bytes must be above 0"
+            )
 
 
 class _Passing(Exception):
@@ -102,8 +104,14 @@ def _follow(url: str, settings: Downloads) -> bytes:
             with _request(url, settings, deadline) as reply:
                 if reply.status not in (301, 302, 303, 307, 308) or not reply.getheader("Location"):
                     return _body(reply, settings.download_max_bytes)
-                url = urllib.parse.urljoin(url, reply.headers["Location"].encode("latin-1").decode(errors="replace"))
-    except (ValueError, http.client.InvalidURL, zlib.error) as error:  # A bad certificate is a ValueError, too.
+                url = urllib.parse.urljoin(
+                    url, reply.headers["Location"].encode("latin-1").decode(errors="replace")
+                )
+    except (
+        ValueError,
+        http.client.InvalidURL,
+        zlib.error,
+    ) as error:  # A bad certificate is a ValueError, too.
         raise SampleError(f"the download failed: {describe(error)}") from None
     except (OSError, http.client.HTTPException) as error:
         if time.monotonic() >= deadline:

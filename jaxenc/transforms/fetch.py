@@ -1,5 +1,6 @@
 """From a table's cell to a picture's bytes: held in the cell, in a file, or at a URL."""
 
+import dataclasses
 import os
 import posixpath
 import re
@@ -38,7 +39,9 @@ def extension(path: str) -> str:
 def locate(path: str, base: str) -> str:
     """Where a path in a table at `base` leads. It can't name a pipe, or leave a remote table's store."""
     if locations.scheme(path) or "\0" in path:
-        raise SampleError(f"a URL in the data must be http or https, not {locations.public_name(path)[:80]!r}")
+        raise SampleError(
+            f"a URL in the data must be http or https, not {locations.public_name(path)[:80]!r}"
+        )
     if locations.scheme(base):
         path = posixpath.normpath(path.replace("\\", "/"))
         kind, _, folder = base.partition("://")
@@ -61,7 +64,7 @@ def fetch(cell: Any, base: str, downloads: Downloads, retries: int, *, trusted: 
         return download(path, downloads, retries)
     url = path if trusted and locations.scheme(path) not in ("", "pipe") else locate(path, base)
     if locations.scheme(url) == "http":  # Beside a table whose server the user named.
-        own = Downloads(**(vars(downloads) | {"allow_private_urls": True}))
+        own = dataclasses.replace(downloads, allow_private_urls=True)
         return download(url, own, retries)
     return read_file(url, clip=extension(url) in CLIPS)
 
@@ -71,7 +74,9 @@ def template_names(template: str) -> list[str]:
         fields = [(name, spec) for _, name, spec, _ in string.Formatter().parse(template) if name is not None]
     except ValueError as error:
         raise RequestError(f"--path_template={template}: {error}") from None
-    if not fields or not all(name and re.fullmatch(r"(0?\d{1,2})?[ds]?", spec or "") for name, spec in fields):
+    if not fields or not all(
+        name and re.fullmatch(r"(0?\d{1,2})?[ds]?", spec or "") for name, spec in fields
+    ):
         raise RequestError(f"--path_template={template}: name a column in braces, as in {{id}} or {{id:06d}}")
     return [name for name, _ in fields]
 

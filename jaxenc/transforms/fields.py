@@ -29,7 +29,9 @@ class Fields:
     raw_arrays: tuple[str, ...] = option(
         (), "NAME:DTYPE:SIBLING reads the bytes in NAME as an array whose shape is in the field SIBLING."
     )
-    byt5_length: int | None = option(None, "Add the caption's ByT5 `input_ids`, cut or padded to this length.")
+    byt5_length: int | None = option(
+        None, "Add the caption's ByT5 `input_ids`, cut or padded to this length."
+    )
     record_shard: bool = option(False, "Add `source_shard`, the name of the input that held the sample.")
 
     def __post_init__(self) -> None:
@@ -56,7 +58,9 @@ class Fields:
                 if np.dtype(dtype).kind not in "biuf":
                     raise TypeError
             except (ValueError, TypeError):
-                raise RequestError(f"--raw_arrays={item}: give NAME:DTYPE:SIBLING, as in emb:float32:dims") from None
+                raise RequestError(
+                    f"--raw_arrays={item}: give NAME:DTYPE:SIBLING, as in emb:float32:dims"
+                ) from None
             arrays[name] = (np.dtype(dtype), sibling)
         return arrays
 
@@ -74,7 +78,11 @@ class Fields:
         values: dict[str, Any] = {"key": view.sample.key}
         for name, (source, _) in view.sources.items():
             if self.is_kept(name, source):
-                add(values, self.new_names.get(name) or self.new_names.get(source, name), self._value(view, name))
+                add(
+                    values,
+                    self.new_names.get(name) or self.new_names.get(source, name),
+                    self._value(view, name),
+                )
         if self.byt5_length:
             caption = next((old for old, new in self.new_names.items() if new == "caption"), "caption")
             ids = byt5.input_ids(str(view.lookup(caption) or ""), self.byt5_length)

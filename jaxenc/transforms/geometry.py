@@ -61,7 +61,9 @@ class Geometry:
         if self.crop == "squash" and self.resize is not None:
             raise RequestError("--crop=squash resizes straight to --resolution, so it takes no --resize")
         if self.views == "ten_crop" and self.crop != "center":
-            raise RequestError(f"--views=ten_crop places its own crops, so it can't go with --crop={self.crop}")
+            raise RequestError(
+                f"--views=ten_crop places its own crops, so it can't go with --crop={self.crop}"
+            )
         size = self.resolution and parse_resolution(self.resolution)
         if size and self.resize not in (None, "none") and int(self.resize) < min(size):
             raise RequestError(f"--resize={self.resize} is smaller than the crop, {self.resolution}")
@@ -111,8 +113,14 @@ class Geometry:
             raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")
         resample = Image.Resampling["NEAREST" if mask else self.resize_filter.upper()]
         # These filters jump from one pixel to the next, so a rounding in the box would show.
-        if resample in (Image.Resampling.NEAREST, Image.Resampling.BOX) and width * height < _MAX_WHOLE_RESIZE:
-            image, extent = image.resize((width, height), resample, (0, 0, *extent)), (width, height)
+        if (
+            resample in (Image.Resampling.NEAREST, Image.Resampling.BOX)
+            and width * height < _MAX_WHOLE_RESIZE
+        ):
+            image, extent = (
+                image.resize((width, height), resample, (0, 0, extent[0], extent[1])),
+                (width, height),
+            )
         views = []
         for top, left, mirrored in self._windows(height - rows, width - columns, draw):
             if (width, height) == image.size == (columns, rows):

@@ -63,7 +63,9 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"mif"):
             raise SampleError("a HEIC picture; install pillow-heif to read these") from None
-        raise SampleError(f"not a picture: it starts with {data[:16]!r}" if data else "an empty file") from None
+        raise SampleError(
+            f"not a picture: it starts with {data[:16]!r}" if data else "an empty file"
+        ) from None
     except (SampleError, MemoryError):
         raise
     except Exception as error:
@@ -154,4 +156,6 @@ def _by_profile(image: Image.Image) -> Image.Image:
 @functools.lru_cache(8)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
     flags = ImageCms.Flags.NOCACHE  # Threads share the transform.
-    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    return ImageCms.buildTransform(
+        io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags
+    )

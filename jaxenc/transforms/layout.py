@@ -82,7 +82,11 @@ def _slots(members: tuple[str, ...], columns: Iterable[str], masks: tuple[str, .
 @functools.lru_cache(1024)
 def _roles(layout: Layout, members: tuple[str, ...], columns: tuple[str, ...]) -> Roles:
     slots = _slots(members, columns, layout.masks)
-    masks = [s for s in slots if s.answers_to(layout.masks) or (_is_mask(s, slots) and not s.answers_to(layout.images))]
+    masks = [
+        s
+        for s in slots
+        if s.answers_to(layout.masks) or (_is_mask(s, slots) and not s.answers_to(layout.images))
+    ]
     others = [slot for slot in slots if slot not in masks]
     images = [slot for slot in others if slot.answers_to(layout.images)]
     if not layout.several:
@@ -104,7 +108,7 @@ def _is_mask(slot: Slot, slots: Sequence[Slot]) -> bool:
 def media_columns(samples: Sequence[Sample]) -> list[str]:
     """Columns that hold pictures come before those with paths, and those before the likeliest URL."""
     names = list(dict.fromkeys(name for sample in samples for name in sample.columns))
-    held, paths, urls, absent = [], [], [], []
+    held, paths, urls, absent = (list[str]() for _ in range(4))
     for name in names:
         if name.lower() in CAPTION_NAMES:
             continue
@@ -114,7 +118,11 @@ def media_columns(samples: Sequence[Sample]) -> list[str]:
             if sniff((fetch.embedded(cell) or b"")[:16]):
                 held.append(name)
             elif path and locations.scheme(path) == "http":
-                if _rank(name) < len(REFERENCE_NAMES) or fetch.extension(path) in MEDIA or "url" in name.lower():
+                if (
+                    _rank(name) < len(REFERENCE_NAMES)
+                    or fetch.extension(path) in MEDIA
+                    or "url" in name.lower()
+                ):
                     urls.append(name)
             elif path and name in sample.fetched:
                 paths.append(name)
@@ -159,12 +167,20 @@ def settle(samples: Sequence[Sample], images: tuple[str, ...], masks: tuple[str,
     for flag, names in (("image_fields", images), ("mask_fields", masks)):
         for name in names:
             if samples and not any(slot.answers_to([name]) for slot in every):
-                raise RequestError(f"--{flag}: the first samples have no {name!r}, only {members_seen(samples)}")
+                raise RequestError(
+                    f"--{flag}: the first samples have no {name!r}, only {members_seen(samples)}"
+                )
     if not seen:
         return None
     required = tuple(name for name, count in seen.items() if several and 2 * count > usable)
     found = [slot.name for slot in every if slot.name not in seen and not slot.answers_to(masks)]
-    sidecars = {member for s in samples for member in s.members if member.rpartition(".")[2] not in MEDIA}
+    sidecars = {
+        member
+        for s in samples
+        if s not in rows
+        for member in s.members
+        if member.rpartition(".")[2] not in MEDIA
+    }
     return Layout(
         images=images or tuple(seen),
         required=images or required,

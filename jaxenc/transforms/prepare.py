@@ -66,6 +66,11 @@ class Preparer:
             raise SampleError(sample.problem)
         return not self.condition or self.condition.holds(fields.FieldView(sample, self.text_encoding).lookup)
 
+    def may_be_clip(self, sample: Sample) -> bool:
+        paths = (fetch.reference(sample.columns.get(name)) or "" for name in self.layout.columns)
+        extensions = (*(member.rpartition(".")[2] for member in sample.members), *map(fetch.extension, paths))
+        return not CLIPS.isdisjoint(extensions)
+
     def fetch(self, sample: Sample) -> None:
         """Reads what the sample's paths and URLs lead to."""
         if not sample.columns:
@@ -114,7 +119,9 @@ class Preparer:
             scale = geometry.scale_needed if geometry.reduced_decode else None
             picture, extent = image.decode_picture(data, self.max_pixels, scale)
             return geometry.cut(picture, draw, extent=extent), geometry.view_shape
-        moments = [geometry.cut(frame, draw) for frame in video.decode_frames(data, self.clips, self.max_pixels)]
+        moments = [
+            geometry.cut(frame, draw) for frame in video.decode_frames(data, self.clips, self.max_pixels)
+        ]
         moments += moments[-1:] * self.clips.padding(len(moments))
         frames = [frame for view in zip(*moments, strict=True) for frame in view]
         return frames, (*geometry.view_shape, len(moments))

@@ -52,7 +52,7 @@ def decode_frames(clip: bytes | File, clips: Clips, max_pixels: int) -> Iterator
 
     with io.BytesIO(clip) if isinstance(clip, bytes) else open_uncached(clip.url, timeout=300) as file:
         try:
-            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as box:
+            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as box:
                 if not box.streams.video:
                     raise SampleError("a clip with no video stream")
                 stream = box.streams.video[0]

@@ -133,13 +133,17 @@ def _holds(node: Node, lookup: Lookup) -> bool:
         return kind == "null"
     if kind == "null":
         return False
-    if "" in (value for value in values if isinstance(value, str)) and not all(isinstance(v, str) for v in values):
+    if "" in (value for value in values if isinstance(value, str)) and not all(
+        isinstance(v, str) for v in values
+    ):
         return False
     try:
         return bool(_OPERATORS[kind](*_comparable(*values)))
     except (TypeError, ValueError):
         names = " and ".join(value for source, value in parts if source == "name")
-        raise SampleError(f"--where can't compare {values[0]!r:.60} with {values[1]!r:.60} ({names})") from None
+        raise SampleError(
+            f"--where can't compare {values[0]!r:.60} with {values[1]!r:.60} ({names})"
+        ) from None
 
 
 def _comparable(left: Any, right: Any) -> tuple[Any, Any]:

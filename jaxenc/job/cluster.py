@@ -1,0 +1,127 @@
+"""The hosts of one job under `jax.distributed`. They talk only to start, to stop and to finish."""
+
+import base64
+import contextlib
+import json
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.job import signals
+from jaxenc.job.settings import Hosts
+
+_LEAVING_SECONDS = 30
+
+
+class Cluster:
+    """A host on its own. It contacts nothing."""
+
+    index, count = 0, 1
+
+    def broadcast(self, name: str, value: Any) -> Any:
+        """Process 0's value, which must be plain JSON. The others wait for it as long as it takes."""
+        return value
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """At process 0, every host's value. The others don't wait."""
+        return [value]
+
+    def trouble(self) -> Exception | None:
+        """Why another host has given up, if one has."""
+        return None
+
+    def give_up(self, error: BaseException) -> None:
+        """Has the other hosts stop too."""
+
+
+class _Joined(Cluster):
+    def __init__(self, client: Any, index: int, count: int) -> None:
+        self._client, self.index, self.count = client, index, count
+
+    def _set(self, name: str, value: Any) -> None:
+        packed = base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+        self._client.key_value_set(f"jaxenc/{name}", packed, allow_overwrite=True)
+
+    def _get(self, name: str) -> list[Any]:
+        """A list of the value, or an empty one."""
+        try:
+            packed = self._client.key_value_try_get(f"jaxenc/{name}")
+        except RuntimeError as error:
+            if "NOT_FOUND" in str(error):
+                return []
+            raise UnitError(f"lost touch with process 0: {describe(error)[:200]}") from None
+        return [json.loads(zlib.decompress(base64.b64decode(packed)))]
+
+    def _wait(self, name: str) -> Any:
+        pause = 0.02
+        while not (found := self._get(name)):
+            if trouble := self.trouble():
+                raise trouble
+            time.sleep(pause := min(2 * pause, 1.0))
+        return found[0]
+
+    def broadcast(self, name: str, value: Any) -> Any:
+        if self.index == 0:
+            self._set(name, value)
+        return self._wait(name)
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        self._set(f"{name}/{self.index}", value)
+        return [self._wait(f"{name}/{index}") for index in range(self.count if self.index == 0 else 0)]
+
+    def trouble(self) -> Exception | None:
+        for index, is_request, reason in self._get("trouble"):
+            return (RequestError if is_request else UnitError)(f"process {index}: {reason}")
+        return None
+
+    def give_up(self, error: BaseException) -> None:
+        with contextlib.suppress(UnitError, RuntimeError):
+            if not self.trouble():
+                reason = "it was told to stop" if isinstance(error, KeyboardInterrupt) else describe(error)
+                self._set("trouble", [self.index, isinstance(error, RequestError), reason])
+
+    def leave(self) -> None:
+        """All leave together: JAX aborts the hosts that outlive process 0."""
+        import jax
+
+        with contextlib.suppress(RuntimeError):
+            self._client.wait_at_barrier("jaxenc/leave", _LEAVING_SECONDS * 1000)
+            jax.distributed.shutdown()
+
+
+@contextlib.contextmanager
+def join(hosts: Hosts) -> Iterator[Cluster]:
+    """Must be entered before JAX starts a backend."""
+    if not hosts.joins:
+        yield Cluster()
+        return
+    import jax
+    from jax._src.distributed import global_state  # JAX has no public handle on its key-value store.
+
+    address = hosts.coordinator_address
+    on_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            coordinator_address=address,
+            num_processes=hosts.process_count,
+            process_id=hosts.process_id,
+            cluster_detection_method=None if hosts.distributed else "deactivate",
+            coordinator_bind_address=address if on_loopback else None,
+        )
+    except ValueError as error:
+        raise RequestError(
+            f"--distributed found no cluster ({error}); "
+            "give --coordinator_address, --process_count and --process_id"
+        ) from None
+    signals.interrupt_on_stop()  # `initialize` takes SIGTERM for itself.
+    cluster = _Joined(global_state.client, global_state.process_id, global_state.num_processes)
+    try:
+        jax.local_devices()  # Starting a backend needs every host, so do it before any can fail.
+        yield cluster
+    except BaseException as error:
+        cluster.give_up(error)
+        raise
+    finally:
+        cluster.leave()
