@@ -1,0 +1,65 @@
+"""The commands that read an output: status, verify, decode and export."""
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+from jaxenc.cli import display
+from jaxenc.job.status import read_dataset, read_status, skipped_samples
+from jaxenc.options import option, required
+from jaxenc.storage.store import Store
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StatusSettings:
+    input: str = required("The output folder of a job.")
+    json: bool = option(False, "Print one JSON object.")
+    skipped: bool = option(False, "List every skipped sample: its key, its shard and the reason.")
+
+
+def status(settings: StatusSettings) -> int:
+    store = Store(settings.input)
+    report = read_status(store)
+    skipped = skipped_samples(store, read_dataset(store)) if settings.skipped or not settings.json else ()
+    if settings.json and settings.skipped:  # Streamed, since there may be millions.
+        sys.stdout.write(json.dumps(report)[:-1] + ', "skipped_samples": [')
+        sys.stdout.writelines(", " * bool(i) + json.dumps(entry) for i, entry in enumerate(skipped))
+        print("]}")
+    elif settings.json:
+        print(json.dumps(report))
+    else:
+        print("\n".join(_status_lines(report)))
+        for count, entry in enumerate(skipped):
+            if count == 5 and not settings.skipped:
+                print(f"... and {report['skipped'] - count:,} more, which --skipped lists")
+                break
+            print(
+                "skipped", *(json.dumps(text, ensure_ascii=False)[1:-1] for text in entry.values()), sep="\t"
+            )
+    return 0
+
+
+def _status_lines(report: dict[str, Any]) -> list[str]:
+    shards = (
+        "no plan yet"
+        if report["shards"] is None
+        else f"{report['finished_shards']:,} of {report['shards']:,} shards"
+    )
+    counts = ", ".join(f"{report[name]:,} {name}" for name in ("written", "filtered", "skipped"))
+    lines = [f"{'Complete' if report['complete'] else 'Not complete'}: {shards}; {counts}."]
+    if not report["complete"]:
+        if any(worker["state"] == "running" for worker in report["workers"]):
+            lines.append(
+                f"{display.rate(report['images_per_second'])}; "
+                f"time left: {display.duration(report['seconds_left'])}."
+            )
+        else:
+            lines.append("No worker is running. Run the job's command again to resume.")
+        lines += [
+            f"worker {w['index']} of {w['count']}: {w['state']}, {display.rate(w['images_per_second'])}, "
+            f"last seen {display.duration(w['seconds_since_seen'])} ago"
+            for w in report["workers"]
+        ]
+    lines += [f"failed: {failure['input']}: {failure['reason']}" for failure in report["failures"]]
+    return lines + [f"partly lost: {lost['input']}: {lost['reason']}" for lost in report["damaged_inputs"]]

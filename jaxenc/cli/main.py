@@ -1,0 +1,121 @@
+"""The program: finds the command, runs it, and turns what happened into an exit code."""
+
+import contextlib
+import difflib
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.job import signals
+from jaxenc.version import __version__
+
+
+class Command(NamedTuple):
+    home: str
+    """`module:function` within `jaxenc.cli`. The function takes the settings, and returns the exit code."""
+    summary: str
+    resumes: bool = False
+
+
+COMMANDS = {
+    "encode": Command("jobs:encode", "Encode a dataset into codes or moments. Run it again to resume.", True),
+    "convert": Command("jobs:convert", "Pack any input into shards of undecoded samples for encode.", True),
+    "preview": Command("jobs:preview", "Try a few samples with encode's flags before a long job."),
+    "status": Command("datasets:status", "Show progress and counts, during a job or after it."),
+    "verify": Command("datasets:verify", "Read every record, and check counts and checksums."),
+    "decode": Command("datasets:decode", "Turn codes back into PNG pictures."),
+    "export": Command("datasets:export", "Write parquet, WebDataset, HDF5 or npy for other trainers.", True),
+    "train": Command("jobs:train", "Train or fine-tune a VQ tokenizer.", True),
+    "tpu launch": Command("tpu:launch", "Run a job on a TPU slice through gcloud, and follow it."),
+    "tpu status": Command("tpu:status", "Show the state of a slice and of its job."),
+    "tpu logs": Command("tpu:logs", "Print the workers' logs."),
+    "tpu stop": Command("tpu:stop", "Stop the job, and delete the slice if jaxenc created it."),
+    "tpu compile": Command("tpu:compile", "Compile for a TPU without one, and print memory and speed."),
+}
+
+
+def _overview(prefix: str = "") -> str:
+    rows = [f"  {name:<13}{command.summary}" for name, command in COMMANDS.items() if name.startswith(prefix)]
+    return "\n".join(
+        [
+            "usage: jaxenc COMMAND [--flag=value ...]",
+            "",
+            *rows,
+            "",
+            "`jaxenc COMMAND --help` lists its flags.",
+        ]
+    )
+
+
+def _dispatch(name: str, arguments: list[str]) -> int:
+    import typing
+
+    from jaxenc.cli import flags
+
+    module, _, function = COMMANDS[name].home.partition(":")
+    home = importlib.import_module(f"jaxenc.cli.{module}")
+    action = getattr(home, function)
+    settings = typing.get_type_hints(action)["settings"]
+    if not {"--help", "-h", "-help", "--helpfull", "--helpshort"}.isdisjoint(arguments):
+        print(f"usage: jaxenc {name} [--flag=value ...]\n\n{COMMANDS[name].summary}\n")
+        print(flags.describe_flags(settings))
+        return 0
+    sharing = getattr(home, "SHARES_CONFIGS_WITH", {}).get(function, ())
+    other_keys = {option.field.name for other in sharing for option in flags.options_of(other)}
+    return int(action(flags.parse(settings, name, arguments, other_keys=other_keys)))
+
+
+def main(argv: Sequence[str]) -> int:
+    """0: done. 1: work remains, and a rerun resumes. 2: the request is wrong, and nothing was written."""
+    words = 2 if argv[:1] == ["tpu"] else 1
+    name, arguments = " ".join(argv[:words]), list(argv[words:])
+    if name == "--version":
+        print(f"jaxenc {__version__}")
+        return 0
+    if not argv or name == "tpu" or name.split()[-1:] in (["--help"], ["-h"], ["help"]):
+        asked = bool(argv) and name != "tpu"
+        print(_overview("tpu" * (words == 2)), file=sys.stdout if asked else sys.stderr)
+        return 0 if asked else 2
+    again = " Run the same command again to resume." * (name in COMMANDS and COMMANDS[name].resumes)
+    try:
+        if name not in COMMANDS:
+            near = difflib.get_close_matches(name, COMMANDS, 1)
+            raise RequestError(
+                f"there is no command {name!r}; " + (f"did you mean {near[0]}?" if near else "see --help")
+            )
+        return _dispatch(name, arguments)
+    except RequestError as error:
+        print(f"jaxenc: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # As in `jaxenc status --skipped | head`.
+        return 1
+    except KeyboardInterrupt:
+        print(f"\njaxenc: stopped.{' What was finished is kept.' * bool(again)}{again}", file=sys.stderr)
+    except Exception as error:
+        if os.environ.get("JAXENC_TRACEBACK"):
+            raise
+        cause = describe(error).rstrip(".")
+        hint = (
+            ""
+            if isinstance(error, UnitError | OSError | MemoryError)
+            else " (JAXENC_TRACEBACK=1 shows where)"
+        )
+        print(f"jaxenc: {cause}{hint}.{again * ('resume' not in cause)}", file=sys.stderr)
+    return 1
+
+
+def run() -> NoReturn:
+    signals.interrupt_on_stop()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR)  # Orbax is chatty.
+    code = main(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    # A thread may still be waiting on a device, a pipe or a dead host, and Python would wait with it.
+    os._exit(code)
