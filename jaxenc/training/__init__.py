@@ -1,0 +1,1 @@
+"""A small trainer of VQ tokenizers: `trainer` runs the loop, and `fitting` takes one step."""
