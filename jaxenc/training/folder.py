@@ -39,12 +39,14 @@ class RunFolder:
             self.require_unchanged(settings)
         except OSError as error:
             raise RequestError(f"{self.path} can't be written ({describe(error)}).") from error
+        converted = self.scratch.exists()
         try:
             yield
         except RequestError:
+            if not converted:  # A copy of the wrong input would stand in the way of the right one.
+                shutil.rmtree(self.scratch, ignore_errors=True)
             if new and not (self.path / "model.safetensors").exists():
-                for folder in (self.scratch, self._checkpoints):
-                    shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(self._checkpoints, ignore_errors=True)
                 (self.path / _RECORD).unlink()
                 if not existed:
                     shutil.rmtree(self.path)
