@@ -16,11 +16,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
-import fsspec
 import tqdm
 
 from jaxenc.errors import RequestError, describe
 from jaxenc.models.checkpoints.locate import Files
+from jaxenc.storage import locations
 
 _TIMEOUT_SECONDS = 60
 _Opener = Callable[[], AbstractContextManager[tuple[IO[bytes], int | None]]]
@@ -33,10 +33,9 @@ def without_secrets(url: str) -> str:
 
 def url_files(url: str) -> tuple[Files, str]:
     """The tree that a URL points into, and the path in it. An http(s) URL is one file, alone."""
-    if url.lower().startswith(("http://", "https://")):
+    if locations.scheme(url) == "http":
         return Files(lambda _: [], lambda _: _download(url), lambda _: without_secrets(url)), "file"
-    with _explained(url):
-        filesystem, root = fsspec.url_to_fs(url)
+    filesystem, root = locations.filesystem(url)
 
     def label(path: str) -> str:
         return without_secrets(filesystem.unstrip_protocol(path))
@@ -127,8 +126,6 @@ def _explained(url: str) -> Iterator[None]:
             cause = "this is not a valid URL."
         elif isinstance(error, FileNotFoundError):
             cause = "no such file or folder."
-        elif isinstance(error, ImportError):
-            cause = f"{describe(error)}. The extras jaxenc[gcs] and jaxenc[s3] read buckets."
         else:
             cause = (
                 f"it isn't in the cache, and its download failed ({describe(error)}). Check the network."

@@ -25,13 +25,10 @@ def hub_files(repo: str, revision: str | None) -> Files:
             paths = [file.rfilename for file in info.siblings or ()]
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
-        except Exception:
+        except Exception as error:
             if (snapshot := _cached_snapshot(repo, revision or "main")) is None:
                 raise
-            cached = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
-            return Files(
-                functools.partial(entries_among, cached), snapshot.joinpath, lambda path: str(snapshot / path)
-            )
+            return _cached_files(snapshot, name, _advice(repo, error))
 
     def fetch(path: str) -> Path:
         if path not in paths:
@@ -40,6 +37,17 @@ def hub_files(repo: str, revision: str | None) -> Files:
             return Path(huggingface_hub.hf_hub_download(repo, path, revision=revision))
 
     return Files(functools.partial(entries_among, paths), fetch, lambda path: f"{name}/{path}".rstrip("/"))
+
+
+def _cached_files(snapshot: Path, name: str, advice: str) -> Files:
+    paths = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+
+    def fetch(path: str) -> Path:
+        if path not in paths:
+            raise RequestError(f"{name}/{path}: {advice}")
+        return snapshot / path
+
+    return Files(functools.partial(entries_among, paths), fetch, lambda path: str(snapshot / path))
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:

@@ -171,6 +171,8 @@ def test_only_the_autoencoder_of_a_pipeline_is_downloaded_and_then_serves_offlin
     assert resolve("hf://someone/pipeline/vae@v2", None).config.scale == 0.3611
     with pytest.raises(RequestError, match=r"isn't in the cache.*HF_HUB_OFFLINE"):
         resolve("someone/pipeline", None)
+    with pytest.raises(RequestError, match=r"whole\.ckpt: it isn't in the cache"):
+        resolve("someone/pipeline/whole.ckpt@v2", None)
     assert not server.requests
 
 

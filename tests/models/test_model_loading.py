@@ -152,6 +152,8 @@ def test_a_zip_that_holds_the_checkpoint(top, tmp_path):
     path = write(tmp_path / "vq-f8.zip", zip_bytes(members, zipfile.ZIP_DEFLATED))
     assert hash_of(path) == published_hash(case, tmp_path)
     assert resolve(path, None).config.resolution == 32
+    unpacked = write(path.with_name("model.ckpt"), members[f"{top}model.ckpt"])
+    assert resolve(tmp_path, None).label == str(unpacked)
 
 
 def test_a_folder_of_several_models(tmp_path):

@@ -21,6 +21,8 @@ _USUAL_NAMES = (
     "flax_model.msgpack",
     "last.ckpt",
     "ae.safetensors",
+    "model.safetensors",
+    "pytorch_model.bin",
 )
 _PIPELINE_FOLDERS = ("vae/", "vqvae/", "movq/")
 _RUN_FOLDERS = ("checkpoints/", "ckpts/")
@@ -49,6 +51,7 @@ def find_weights(files: Files, folder: str) -> str:
     """The one weights file that a folder stands for."""
     entries = [name for name in files.entries(folder) if not name.startswith((".", "__MACOSX"))]
     here = [name for name in entries if name.lower().endswith(SUFFIXES)]
+    here = [name for name in here if not name.lower().endswith(".zip")] or here  # Unpacked beside its zip.
     subfolders = [name for name in entries if name.endswith("/")]
     # A pipeline may also have all its models in one huge file at the top, so its subfolder comes first.
     inner = [name for name in _PIPELINE_FOLDERS if name in subfolders]

@@ -11,7 +11,8 @@ _ANCHOR = re.compile(r"(|.*\.)(?:encoder|decoder)\.conv_(?:in|out)\.weight")
 
 # What training leaves beside the model. Anything else must be a weight that we use.
 _TRAINING_STATE = re.compile(
-    r"(loss|loss_fn|lpips|perceptual_loss|discriminator|model_ema|optimizer)\..*|colorize|global_step|epoch"
+    r"(loss|loss_fn|lpips|perceptual_loss|discriminator|(model_)?ema(_model)?|optimizer)\..*"
+    r"|colorize|global_step|epoch"
     r"|quantize\.(codebook_used|embedding\.(cluster_size|embed_avg))"
 )
 
