@@ -164,8 +164,8 @@ class Schema:
     """What each field is over many records, as plain JSON.
 
     `fields[name]` has `type` (text, int, float, bool, bytes, json, tensor or mixed) and `count`, the
-    records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary, and
-    `encoded` if the model made it.
+    records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary,
+    and `largest`, the greatest size of each axis. Its `role`, if any, is `codes` or `mask`.
     """
 
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -173,7 +173,8 @@ class Schema:
     def add(self, signature: Signature, count: int) -> None:
         for name, kind in signature:
             if isinstance(kind, Tensor):
-                self._merge(name, {"type": "tensor", "dtype": kind.dtype, "shape": list(kind.shape)}, count)
+                sizes = {"shape": list(kind.shape), "largest": list(kind.shape)}
+                self._merge(name, {"type": "tensor", "dtype": kind.dtype, **sizes}, count)
             else:
                 self._merge(name, {"type": kind}, count)
 
@@ -188,9 +189,10 @@ class Schema:
         if kinds == {"tensor"}:
             if old["dtype"] == new["dtype"] and len(old["shape"]) == len(new["shape"]):
                 shape = [a if a == b else None for a, b in zip(old["shape"], new["shape"], strict=True)]
-                merged = {"type": "tensor", "dtype": new["dtype"], "shape": shape}
+                largest = list(map(max, old["largest"], new["largest"]))
+                merged = {"type": "tensor", "dtype": new["dtype"], "shape": shape, "largest": largest}
         elif len(kinds) == 1 or kinds == {"int", "float"}:
             merged = {"type": min(kinds)}
         self.fields[name] = merged | {"count": old["count"] + count}
-        if old.get("encoded") or new.get("encoded"):
-            self.fields[name]["encoded"] = True
+        if role := old.get("role") or new.get("role"):
+            self.fields[name]["role"] = role

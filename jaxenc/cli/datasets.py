@@ -6,6 +6,10 @@ import sys
 from typing import Any
 
 from jaxenc.cli import display
+from jaxenc.cli.backend import start_backend
+from jaxenc.dataset import decode as decoding
+from jaxenc.dataset import export as exporting
+from jaxenc.dataset import verify as verification
 from jaxenc.job.status import read_dataset, read_status, skipped_samples
 from jaxenc.options import option, required
 from jaxenc.storage.store import Store
@@ -63,3 +67,44 @@ def _status_lines(report: dict[str, Any]) -> list[str]:
         ]
     lines += [f"failed: {failure['input']}: {failure['reason']}" for failure in report["failures"]]
     return lines + [f"partly lost: {lost['input']}: {lost['reason']}" for lost in report["damaged_inputs"]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VerifySettings:
+    input: str = required("The output folder of a job.")
+    redo: bool = option(False, "Mark the damaged shards, so that the job's next run does them again.")
+
+
+def verify(settings: VerifySettings) -> int:
+    store = Store(settings.input)
+    verdict = verification.verify(store)
+    dataset = verdict.dataset
+    for shard, problem in verdict.damaged:
+        display.say(f"damaged: {store.path(shard['file'])}: {problem}")
+    for inconsistency in verdict.inconsistencies:
+        display.say(f"damaged: {inconsistency}")
+    if verdict.damaged or verdict.inconsistencies:
+        if settings.redo:
+            verification.mark_for_redo(store, verdict)
+        first = "Marked for redoing. Run" if settings.redo else "To mend it, verify with --redo, then run"
+        display.say(f"{first} the job's command again.")
+        return 1
+    counts = ", ".join(f"{dataset[name]:,} {name}" for name in ("written", "filtered", "skipped"))
+    print(f"Sound: every record was read, and every checksum and count holds. {counts}.")
+    if not dataset["complete"]:
+        display.say("But the job is unfinished. Run its command again to resume.")
+    return int(not dataset["complete"])
+
+
+def decode(settings: decoding.DecodeSettings) -> int:
+    start_backend()
+    count = decoding.decode(settings)
+    display.say(
+        f"Decoded {count:,} pictures: see {' and '.join(filter(None, (settings.output, settings.grid)))}."
+    )
+    return 0
+
+
+def export(settings: exporting.ExportSettings) -> int:
+    display.say(f"Exported {exporting.export(settings, display.say):,} records to {settings.output}.")
+    return 0

@@ -106,10 +106,8 @@ def _where_the_time_went(outcome: Outcome) -> str:
     spent = {"waiting for input": waiting, "device": both - waiting, "writing": meter.elapsed - both}
     shares = ", ".join(f"{name} {max(0, seconds) / meter.elapsed:.0%}" for name, seconds in spent.items())
     advice = {
-        "waiting for input": "more --loader_workers or --download_threads, --reduced_decode, or `convert` first",
-        "device": "more machines (--worker_count)"
-        if outcome.on_cpu
-        else "another --batch_size, or --precision=fast",
+        "waiting for input": "more --loader_workers or --download_threads, --reduced_decode, or `convert`",
+        "device": "more machines (--worker_count)" if outcome.on_cpu else "another --batch_size",
         "writing": "a larger --shard_size, fewer fields (--keep), or a faster --output",
     }[max(spent, key=lambda name: spent[name])]
     return f"Time: {shares}. To go faster: {advice}."

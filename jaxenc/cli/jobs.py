@@ -1,23 +1,16 @@
 """The commands that read pictures: encode, convert, preview and train."""
 
-import os
-
 from jaxenc.cli import display
+from jaxenc.cli.backend import start_backend
+from jaxenc.cli.preview_report import preview_lines
+from jaxenc.dataset.preview import PreviewSettings
+from jaxenc.dataset.preview import preview as try_job
 from jaxenc.job.runner import run_job
 from jaxenc.job.settings import ConvertSettings, EncodeSettings
 from jaxenc.training.settings import TrainSettings
 
 # One config can describe a whole job, and serve each of its commands.
 SHARES_CONFIGS_WITH = {"convert": (EncodeSettings,)}
-
-
-def start_backend(*, needs_devices: bool = True) -> None:
-    if needs_devices:
-        from jaxenc.models.backend import prepare_backend
-
-        prepare_backend()
-    else:  # Orbax starts a backend, which mustn't take the accelerators from a job that uses them.
-        os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 def encode(settings: EncodeSettings) -> int:
@@ -46,4 +39,10 @@ def train(settings: TrainSettings) -> int:
     from jaxenc.training import trainer
 
     trainer.train(settings, display.say)
+    return 0
+
+
+def preview(settings: PreviewSettings) -> int:
+    start_backend(needs_devices=settings.encoding.model != "pixels")
+    print("\n".join(preview_lines(try_job(settings, display.say), settings.grid)))
     return 0

@@ -59,14 +59,17 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     module, _, function = COMMANDS[name].home.partition(":")
     home = importlib.import_module(f"jaxenc.cli.{module}")
     action = getattr(home, function)
-    settings = typing.get_type_hints(action)["settings"]
+    hints = typing.get_type_hints(action)
+    settings = hints["settings"]
     if not {"--help", "-h", "-help", "--helpfull", "--helpshort"}.isdisjoint(arguments):
         print(f"usage: jaxenc {name} [--flag=value ...]\n\n{COMMANDS[name].summary}\n")
         print(flags.describe_flags(settings))
         return 0
     sharing = getattr(home, "SHARES_CONFIGS_WITH", {}).get(function, ())
     other_keys = {option.field.name for other in sharing for option in flags.options_of(other)}
-    return int(action(flags.parse(settings, name, arguments, other_keys=other_keys)))
+    given = flags.read(settings, name, arguments, other_keys=other_keys)
+    # A command that forwards its flags must tell those which were given from defaults.
+    return int(action(flags.build(settings, name, given), **({"given": given} if "given" in hints else {})))
 
 
 def main(argv: Sequence[str]) -> int:

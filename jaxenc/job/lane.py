@@ -35,6 +35,7 @@ class Ending(NamedTuple):
     input: str
     failure: str | None = None
     stamp: str | None = None
+    read: int = 0
     digest: int = 0
 
 
@@ -120,7 +121,7 @@ class Lane:
                             yield gathered.take(min(done, 0.99))
             except Exception as error:
                 failure = describe(error)
-            yield gathered.take(1.0, Ending(input.name, failure, stamp, tally.digest))
+            yield gathered.take(1.0, Ending(input.name, failure, stamp, tally.count, tally.digest))
 
     def _outcomes(self, samples: Iterator[Sample]) -> Generator[Any, None, None]:
         preparer, first = self.preparer, next(samples, None)

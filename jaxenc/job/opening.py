@@ -78,7 +78,7 @@ def require_unchanged(
                     pass
             except UnitError as error:
                 failure = None if receipt.lost else f"it can't be read ({error})"
-        count = receipt.written + receipt.filtered + receipt.skipped
+        count = receipt.read
         if failure or tally != Tally(count, receipt.digest):
             other = (
                 f"it held {count} samples, and now {tally.count}"

@@ -5,6 +5,7 @@ first shard to appear stands. Its receipt was drafted beforehand under its check
 finds the shard can issue the right receipt, even if its writer was killed in between.
 """
 
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -24,6 +25,8 @@ _UNITS_A_FOLDER = 1000  # So that a worker lists only the receipts near its own 
 class Receipt(NamedTuple):
     unit: int
     input: str
+    read: int
+    """The samples that the input held. Each was written, filtered or skipped."""
     written: int
     filtered: int
     skipped: int
@@ -56,8 +59,15 @@ def receipt_name(unit: int) -> str:
 
 
 def read_receipt(store: Store, unit: int) -> Receipt | None:
-    document = store.read_json(receipt_name(unit))
-    return document and Receipt.from_json(document)
+    return _read(store, receipt_name(unit))
+
+
+def _read(store: Store, name: str) -> Receipt | None:
+    """A damaged receipt is as good as none: its unit is done again."""
+    try:
+        return Receipt.from_json(json.loads(store.read(name) or b""))
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def folders_of(units: range) -> list[range]:
@@ -88,19 +98,18 @@ def publish(store: Store, name: str, shard: str, skips: str | None, receipt: Rec
     if not store.publish(shard, name, replace=False):
         standing = store.checksum(name)
         # In this order: a draft is removed only after its receipt is written.
-        drafted = store.read_json(_draft_name(receipt.unit, standing))
-        if issued := read_receipt(store, receipt.unit):
+        drafted = _read(store, _draft_name(receipt.unit, standing))
+        issued = read_receipt(store, receipt.unit)
+        if issued and issued.sha256 == standing:
             store.remove(draft)
             return issued
+        if issued and not drafted:
+            raise UnitError(f"{store.path(name)} doesn't match its receipt; run `jaxenc verify --redo`")
         if drafted:
-            receipt = Receipt.from_json(drafted)
+            receipt = drafted
         else:  # Nobody vouches for what lies there.
             store.publish(shard, name)
-    if not store.write_json(receipt_name(receipt.unit), receipt._asdict(), replace=False):
-        issued = read_receipt(store, receipt.unit)
-        if issued is None or issued.sha256 != receipt.sha256:
-            raise UnitError(f"{store.path(name)} doesn't match its receipt; run `jaxenc verify --redo`")
-        receipt = issued
+    store.write_json(receipt_name(receipt.unit), receipt._asdict())
     for used in {draft, _draft_name(receipt.unit, receipt.sha256)}:
         store.remove(used)
     return receipt

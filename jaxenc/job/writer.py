@@ -40,7 +40,7 @@ class _Shard:
         self.signatures: collections.Counter[records.Signature] = collections.Counter()
         self.filtered = self.skipped = self.unexpected = 0
         self.first_loss = ""
-        self.encoded: set[str] = set()
+        self.roles: dict[str, str] = {}
 
     def add(self, encoded: Encoded) -> None:
         chunk, codes, finite = encoded
@@ -55,8 +55,10 @@ class _Shard:
             for name, count in sample.slots:
                 part = data[at : at + count].data  # type: ignore[index]
                 pieces += (records.tensor_prefix(name, part.nbytes), part)
-                self.encoded.add(name)
+                self.roles[name] = "codes"
                 at += count
+            for name in sample.masks:
+                self.roles[name] = "mask"
             if all_finite or finite[start:at].all():  # type: ignore[index]
                 self.writer.write(b"".join(pieces))
                 self.signatures[sample.signature] += 1
@@ -80,8 +82,8 @@ class _Shard:
         schema = records.Schema()
         for signature, count in self.signatures.items():
             schema.add(signature, count)
-        for name in self.encoded & schema.fields.keys():
-            schema.fields[name]["encoded"] = True
+        for name in self.roles.keys() & schema.fields.keys():
+            schema.fields[name]["role"] = self.roles[name]
         return json.dumps(schema.fields, separators=(",", ":"))
 
     def discard(self) -> None:
@@ -151,6 +153,7 @@ class Writer:
         receipt = Receipt(
             unit=unit,
             input=ending.input,
+            read=ending.read,
             written=shard.signatures.total(),
             filtered=shard.filtered,
             skipped=shard.skipped,

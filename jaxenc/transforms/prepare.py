@@ -32,6 +32,7 @@ class Prepared(NamedTuple):
     signature: records.Signature
     slots: tuple[tuple[str, int], ...] = ()
     """The name of each field of codes, and how many of `frames` it takes."""
+    masks: tuple[str, ...] = ()
     frames: tuple[np.ndarray, ...] = ()
 
 
@@ -96,7 +97,7 @@ class Preparer:
         taken = [slot.source for slot in (*roles.images, *roles.masks) if _is_replaced(sample, slot)]
         values = self.fields.select(fields.FieldView(sample, self.text_encoding, taken))
         draw = Draw.of(self.seed, sample.origin or (0, 0))
-        slots, frames = [], []
+        slots, masks, frames = [], [], []
         for slot in roles.images:
             cut, shape = _naming(slot, functools.partial(self._frames, sample, slot, draw))
             kind = "video" if len(shape) > len(self.geometry.view_shape) else "image"
@@ -107,10 +108,11 @@ class Preparer:
         for slot in roles.masks:
             if self.fields.is_kept(slot.name):
                 name = self.fields.new_names.get(slot.name, slot.name)
+                masks.append(name)
                 if slot.is_column:
                     values.pop(name, None)
                 fields.add(values, name, _naming(slot, functools.partial(self._mask, sample, slot, draw)))
-        return Prepared(sample.key, *records.serialize(values), tuple(slots), tuple(frames))
+        return Prepared(sample.key, *records.serialize(values), tuple(slots), tuple(masks), tuple(frames))
 
     def _frames(self, sample: Sample, slot: Slot, draw: Draw) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """The frames to encode, and the leading axes they fill: `[views]`, `[frames]`, both or none."""

@@ -1,0 +1,77 @@
+"""HDF5, as discrete-interpolants reads it: `indice` and `cls_id`, or `video` and `start_index_list`."""
+
+from typing import Any
+
+import h5py
+import numpy as np
+
+from jaxenc import records
+from jaxenc.dataset.exports.part import Part, npy_bytes
+
+_SCALARS = {"int": np.int64, "float": np.float64, "bool": np.bool_}
+_CHUNK_BYTES = 1 << 16
+
+
+def write(part: Part, path: str) -> None:
+    main, model, fields = part.main_codes, part.manifest["model"], part.fields
+    frame_axes = len(model["view_shape"]) + len(model["frame_shape"])
+    is_video = main is not None and len(fields[main]["shape"]) > frame_axes
+    usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", "label": "cls_id"}
+    names = part.names(usual, reserved=("start_index_list",))
+    with h5py.File(path, "w", locking=False) as file:
+        for group in part.groups():
+            for name, new in names.items():
+                values, field = [record[name] for record in group], fields[name]
+                if field["count"] < part.manifest["written"] and field["type"] != "text":
+                    _append(file, f"{new}_present", np.array([value is not None for value in values]))
+                if name == main and is_video:  # Frames first, then any views.
+                    axis = len(model["view_shape"])
+                    blank = np.zeros([*model["view_shape"], 0, *model["frame_shape"]], field["dtype"])
+                    clips = [np.moveaxis(blank if value is None else value, axis, 0) for value in values]
+                    _append_joined(
+                        file, new, "start_index_list", [part.widened(name, c, np.int32) for c in clips]
+                    )
+                else:
+                    _append_field(file, part, name, new, values)
+
+
+def _append_field(file: h5py.File, part: Part, name: str, new: str, values: list[Any]) -> None:
+    field = part.fields[name]
+    kind, shape = field["type"], field.get("shape", ())
+    if kind in _SCALARS:
+        absent, dtype = (-1, np.int32) if new == "cls_id" and kind == "int" else (0, _SCALARS[kind])
+        _append(file, new, np.array([absent if value is None else value for value in values], dtype))
+    elif kind == "tensor" and None not in shape[1:]:
+        blank = np.zeros([size or 0 for size in shape], field["dtype"])
+        arrays = [part.widened(name, blank if value is None else value, np.int32) for value in values]
+        if None in shape:
+            _append_joined(file, new, f"{new}_index_list", arrays)
+        else:
+            _append(file, new, np.stack(arrays))
+    elif kind in ("bytes", "tensor"):  # An array that varies in other ways is stored as a .npy file.
+        blobs = [b"" if value is None else value if kind == "bytes" else npy_bytes(value) for value in values]
+        _append_joined(file, new, f"{new}_index_list", [np.frombuffer(blob, np.uint8) for blob in blobs])
+    else:
+        texts = values if kind == "text" else [records.to_json(value).text for value in values]
+        encoded = [text.replace("\0", "\ufffd").encode(errors="backslashreplace") for text in texts]
+        _append(file, new, np.array(encoded, h5py.string_dtype()))
+
+
+def _append_joined(file: h5py.File, name: str, index: str, arrays: list[np.ndarray]) -> None:
+    """Arrays end to end along their first axis, and the start and the excluded end of each."""
+    lengths = np.array([len(array) for array in arrays])
+    ends = np.cumsum(lengths) + (len(file[name]) if name in file else 0)
+    _append(file, name, np.concatenate(arrays))
+    _append(file, index, np.stack([ends - lengths, ends], axis=1))
+
+
+def _append(file: h5py.File, name: str, rows: np.ndarray) -> None:
+    if name not in file:
+        each = [max(1, size) for size in rows.shape[1:]]
+        chunks = (max(1, _CHUNK_BYTES // (rows.itemsize * int(np.prod(each)))), *each)
+        limits = (None, *(size or None for size in rows.shape[1:]))
+        file.create_dataset(name, (0, *rows.shape[1:]), rows.dtype, chunks=chunks, maxshape=limits)
+    stored = file[name]
+    stored.resize(len(stored) + len(rows), axis=0)
+    if rows.size:
+        stored[-len(rows) :] = rows
