@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
@@ -22,8 +22,11 @@ def prepare_backend() -> None:
     Commands call this before JAX starts a backend and before `jax.distributed.initialize`. It
     changes the whole process, so the library's own functions never do.
     """
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and jax.config.jax_num_cpu_devices < 0:
+    flags = os.environ.get("XLA_FLAGS", "")
+    # XLA uses only half of an AVX-512 register unless asked. A value that isn't flags names a file of them.
+    if "xla_cpu_prefer_vector_width" not in flags and flags.lstrip()[:1] in ("", "-"):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_prefer_vector_width=512".strip()
+    if "xla_force_host_platform_device_count" not in flags and jax.config.jax_num_cpu_devices < 0:
         # This fails if a backend is running already, as when a program calls a command: keep its devices.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_device_count())
@@ -70,9 +73,37 @@ def resolve_precision(precision: str) -> Literal["exact", "fast"]:
     raise RequestError(f"The precision is {precision!r}; choose auto, exact or fast.")
 
 
-def default_batch_size(architecture: Architecture, height: int, width: int, precision: str) -> int:
-    """Images for each device in one step."""
-    work = height * width * architecture.stem_width
-    if jax.default_backend() == "cpu":
-        return max(1, min(16, (1 << 23) // work))
-    return max(1, min(256, (1 << 28) // work))
+def compiler_options(device: Any) -> dict[str, Any]:
+    """What to give `jax.jit` as `compiler_options` for a step that runs on this `jax.Device`."""
+    if device.device_kind == "TPU v5 lite":
+        # A v5e has 128 MB of vector memory, and by default lets one operation use 16. With 32 the
+        # convolutions take larger windows, and the compiler's estimate for f16 falls by 5%.
+        return {"xla_tpu_scoped_vmem_limit_kib": 32 * 1024}
+    return {}
+
+
+def device_memory(device: Any) -> int | None:
+    """The bytes that JAX may use on an accelerator, if that is known."""
+    try:
+        return (device.memory_stats() or {}).get("bytes_limit")
+    except jax.errors.JaxRuntimeError:  # A TPU that is only described, for `jaxenc tpu compile`.
+        return getattr(device, "device_memory_bytes_limit", None)
+
+
+def default_batch_size(
+    architecture: Architecture, height: int, width: int, precision: str, device: Any = None
+) -> int:
+    """Images in one step for a `jax.Device`, by default this host's first."""
+    device = device or jax.local_devices()[0]
+    widths = [architecture.stem_width, *(w >> 2 * level for level, w in enumerate(architecture.widths))]
+    values = height * width * max(widths)  # In an image's largest activation: 2**23 for f16 at 256 px.
+    if device.platform == "cpu":
+        # Images go one at a time. A batch only spreads the cost of a call, and the last one's
+        # padding is wasted, so it is kept to about a second.
+        return max(1, min(8, 2**24 // values))
+    # A TPU lays the batch along the 8 rows of its registers, so that fewer images waste them. Its
+    # estimate for f16 is least at 32.
+    wanted = min(256, max(8 if device.platform == "tpu" else 1, 2**28 // values))
+    # Three such activations are alive at once. As much again is left for all else.
+    fitting = (device_memory(device) or 8 << 30) // (6 * values * (2 if precision == "fast" else 4))
+    return 1 << max(1, min(wanted, fitting)).bit_length() - 1

@@ -1,7 +1,7 @@
 """What stands between the encoder and the decoder: a codebook, or a Gaussian.
 
 Each has `encode`, from latents `[n, h, w, c]` to what is stored, and `decode`, from what is stored
-to the decoder's input. Searches are float32 at the highest precision, whatever the latents' type.
+to the decoder's input. Searches are float32, whatever the latents' type.
 """
 
 import jax
@@ -15,11 +15,13 @@ SCORES_PER_BLOCK = 1 << 22
 """Scores held at once for each image: 16 MB."""
 
 
-def best_match(latents: jax.Array, directions: jax.Array, offsets: jax.Array) -> jax.Array:
-    """`argmax(latents @ directions + offsets)`: `[n, h, w, c]`, `[c, k]`, `[k]` -> int32 `[n, h, w]`."""
+def best_match(
+    directions: jax.Array, offsets: jax.Array, latents: jax.Array, precision: str = "highest"
+) -> jax.Array:
+    """`argmax(latents @ directions + offsets)`: `[c, k]`, `[k]`, `[n, h, w, c]` -> int32 `[n, h, w]`."""
 
     def search(rows: jax.Array) -> jax.Array:
-        scores = jnp.matmul(rows, directions, precision="highest") + offsets[None, None]
+        scores = jnp.matmul(rows, directions, precision=precision) + offsets[None, None]
         return jnp.argmax(scores, axis=-1).astype(jnp.int32)
 
     n, h, w, c = latents.shape
@@ -49,7 +51,7 @@ class VectorQuantizer(nnx.Module):
         return codebook.T, -0.5 * jnp.sum(codebook**2, axis=-1)
 
     def encode(self, latents: jax.Array) -> jax.Array:
-        return best_match(latents, *self.scoring())
+        return best_match(*self.scoring(), latents)
 
     def decode(self, codes: jax.Array) -> jax.Array:
         return self.project(self.embedding.embedding[...][codes])
@@ -67,7 +69,7 @@ class GumbelQuantizer(nnx.Module):
         return self.proj.kernel[0, 0], self.proj.bias[...]
 
     def encode(self, latents: jax.Array) -> jax.Array:
-        return best_match(latents, *self.scoring())
+        return best_match(*self.scoring(), latents)
 
     def decode(self, codes: jax.Array) -> jax.Array:
         return self.embed.embedding[...][codes]

@@ -6,6 +6,7 @@ This is also where a platform gets its convolution: `cpu.network` on a CPU, XLA'
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import jax
@@ -14,6 +15,7 @@ from jax.tree_util import Partial
 
 from jaxenc.models.autoencoder import Autoencoder
 from jaxenc.models.cpu import network
+from jaxenc.models.quantizers import DiagonalGaussian, best_match
 
 PixelRange = Literal["unit", "signed"]
 Precision = Literal["exact", "fast"]
@@ -47,19 +49,18 @@ def encode_step(
 
     def encode(params: Any, images: jax.Array) -> tuple[jax.Array, jax.Array]:
         encoder, quantizer = params
-        with jax.default_matmul_precision("highest"):
+        with _products(bfloat16):
             latents = encoder(scale_pixels(images, pixel_range))
         return quantizer(latents), jnp.isfinite(latents).all(axis=(1, 2, 3))
 
     if _is_tuned(model, platform):
         encoder = network.encoder(model, bfloat16=bfloat16)
     else:
-        # The last layers give what the search compares, and cost next to nothing in float32.
+        # The last layers stay float32, so that what is searched or stored isn't rounded to 8 bits.
         modules = [_narrowed(model.encoder, keep="conv_out") if bfloat16 else model.encoder, model.quant_conv]
         encoder = Partial(_in_turn, modules)
-    if platform == "cpu":
-        return _one_at_a_time(encode), (encoder, network.quantizer(model.quantize))
-    return encode, (encoder, Partial(type(model.quantize).encode, model.quantize))
+    params = encoder, _quantizer(model, precision, platform)
+    return _one_at_a_time(encode) if platform == "cpu" else encode, params
 
 
 def decode_step(
@@ -70,7 +71,7 @@ def decode_step(
 
     def decode(params: Any, stored: jax.Array) -> jax.Array:
         quantize, decoder = params
-        with jax.default_matmul_precision("highest"):
+        with _products(bfloat16):
             return round_pixels(decoder(quantize.decode(stored)), pixel_range)
 
     if _is_tuned(model, platform):
@@ -90,6 +91,21 @@ def _uses_bfloat16(model: Autoencoder, precision: Precision, platform: str) -> b
     return precision == "fast" and (
         platform != "cpu" or (_is_tuned(model, platform) and network.has_bfloat16())
     )
+
+
+def _products(bfloat16: bool) -> AbstractContextManager[Any]:
+    """Left to themselves, accelerators round float32 operands to bfloat16 or TF32."""
+    return jax.default_matmul_precision("default" if bfloat16 else "highest")
+
+
+def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Partial:
+    if isinstance(model.quantize, DiagonalGaussian):
+        return Partial(DiagonalGaussian.encode, model.quantize)
+    if platform == "cpu":
+        return network.search(*model.quantize.scoring())
+    # A TPU's "high" keeps 16 bits, for half the work of "highest". A GPU's is TF32, which keeps 11.
+    products = "high" if (precision, platform) == ("fast", "tpu") else "highest"
+    return Partial(lambda *arrays: best_match(*arrays, precision=products), *model.quantize.scoring())
 
 
 def _narrowed(module: Any, keep: str = "") -> Any:

@@ -17,7 +17,6 @@ from jaxenc.models.architecture import Architecture
 from jaxenc.models.autoencoder import AttnBlock, Autoencoder, Conv, Downsample, GroupNorm, Layer, ResnetBlock
 from jaxenc.models.cpu import layers, winograd
 from jaxenc.models.cpu.convolution import Filter, Plane
-from jaxenc.models.quantizers import DiagonalGaussian, Quantizer
 
 
 def pays_off(architecture: Architecture) -> bool:
@@ -58,11 +57,9 @@ def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     return _chain([*first, Partial(Plane.of), Partial(layers.plain, conv_in), *body, head])
 
 
-def quantizer(quantize: Quantizer) -> Partial:
-    """`quantize.encode`."""
-    if isinstance(quantize, DiagonalGaussian):
-        return Partial(DiagonalGaussian.encode, quantize)
-    table = np.vstack(quantize.scoring())
+def search(directions: jax.Array, offsets: jax.Array) -> Partial:
+    """`quantizers.best_match` for this codebook."""
+    table = np.vstack([np.asarray(directions), np.asarray(offsets)])
     filler = np.zeros((len(table), -table.shape[1] % layers.SEARCH_GROUP), np.float32)
     filler[-1] = np.finfo(np.float32).min
     return Partial(layers.search, _shareable(np.hstack([table, filler])))
