@@ -1,0 +1,99 @@
+"""Makes an `encode` request mean the same on the workers as here, or refuses it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxenc.errors import RequestError
+from jaxenc.job.settings import EncodeSettings, Encoding
+from jaxenc.models.checkpoints import locate
+from jaxenc.models.checkpoints.reader import read_first_config
+from jaxenc.models.presets import PRESETS
+from jaxenc.storage import locations
+
+_BUCKETS = ("gs", "gcs", "s3")
+_BUILT_IN = ("tiny", "pixels")
+_SET_BY_THE_SLICE = ("worker_index", "worker_count", "coordinator_address", "process_count", "process_id")
+
+
+class Portable(NamedTuple):
+    flags: dict[str, Any]
+    """Those given, with local files renamed to their places on a worker."""
+    files: dict[str, Path]
+    """The local file for each of those places."""
+    environment: dict[str, str]
+    """Secrets that the job needs."""
+
+
+def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
+    """`given` are the flags that `settings` was built from."""
+    for name in given:
+        if name in _SET_BY_THE_SLICE or (name == "distributed" and not given[name]):
+            raise RequestError(f"--{name}: the workers of a slice find each other, so leave it out")
+    _require_shared(settings)
+    encoding, flags, files = settings.encoding, dict(given), {}
+    config = encoding.model_config and locations.normalise(encoding.model_config)
+    if config and not locations.scheme(config):
+        if not os.path.isfile(config):
+            raise RequestError(f"--model_config={config}: no such file")
+        flags["model_config"] = f"model_config/{os.path.basename(config)}"
+        files[flags["model_config"]] = Path(config)
+    downloads_model = _is_downloaded(encoding.model)
+    if not downloads_model:
+        encoding.load()  # A bad checkpoint or resolution is better found before the slice is billed.
+        if encoding.model not in _BUILT_IN:
+            checkpoint = _checkpoint_files(encoding)
+            flags["model"] = next(iter(checkpoint))
+            files |= checkpoint
+    uses_hub = downloads_model or re.search(r"hf://|HF_TOKEN", repr(list(given.values())))
+    token = os.environ.get("HF_TOKEN")
+    return Portable(flags, files, {"HF_TOKEN": token} if token and uses_hub else {})
+
+
+def _require_shared(settings: EncodeSettings) -> None:
+    for flag, url in (("output", settings.output), ("profile", settings.profile)):
+        if url is not None and (locations.scheme(url) not in _BUCKETS or not url.partition("://")[2]):
+            raise RequestError(
+                f"--{flag}={locations.public_name(url)}: give a gs:// path. A folder would be on each "
+                "worker's own disk, which the others can't see and which goes with the slice"
+            )
+    paths = [("input", spec) for spec in settings.reading.input]
+    if (template := settings.reading.path_template) and os.path.isabs(template):
+        paths.append(("path_template", template))
+    for flag, path in paths:
+        if not locations.scheme(locations.normalise(path)):
+            raise RequestError(
+                f"--{flag}={path} is on this machine, where the workers can't read it. Copy it to a bucket "
+                "with `gcloud storage cp` or `jaxenc convert`, and give the gs:// path"
+            )
+
+
+def _is_downloaded(model: str) -> bool:
+    """As in `load_tokenizer`, a name wins over a path, and a path over a Hub id."""
+    path = locations.normalise(model)
+    if model.partition("@")[0] in PRESETS or locations.scheme(path):
+        return True
+    hub_id = re.match(r"(\w[\w.-]*)/\w[\w.-]*", model)
+    if hub_id is None or os.path.lexists(path):
+        return False
+    is_preset = any(preset.source == hub_id[0] for preset in PRESETS.values())
+    return is_preset or not (os.path.isdir(hub_id[1]) or hub_id[0].lower().endswith(locate.SUFFIXES))
+
+
+def _entries(folder: str) -> list[str]:
+    paths = Path(folder).iterdir() if os.path.isdir(folder) else ()
+    return sorted(path.name + "/" * path.is_dir() for path in paths)
+
+
+def _checkpoint_files(encoding: Encoding) -> dict[str, Path]:
+    """The weights, then their config. The rest of a pipeline's or a training run's folder stays here."""
+    tree = locate.Files(_entries, Path, str)
+    weights = os.path.abspath(locations.normalise(encoding.model))
+    if os.path.isdir(weights):
+        weights = locate.find_weights(tree, weights)
+    files = {f"model/{os.path.basename(weights)}": Path(weights)}
+    if encoding.model_config is None:
+        if config := read_first_config(tree, locate.config_candidates(tree, weights)):
+            files[f"model/config{Path(config.label).suffix}"] = Path(config.label)
+    return files
