@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxenc.job.cluster import Cluster
 from jaxenc.job.lane import Chunk
 
 _IN_FLIGHT = 2  # One batch runs and one waits, while a third is packed.
@@ -15,17 +16,14 @@ _MAX_FRAMELESS = 64  # Chunks of nothing but skips that may queue behind an unfi
 class Result(NamedTuple):
     codes: np.ndarray
     finite: np.ndarray
-    anyone_active: bool
 
 
 class Step(Protocol):
     shape: tuple[int, int, int, int]
     """Of this host's batch."""
-    lockstep: bool
-    """Whether all hosts must submit the same number of batches."""
 
-    def submit(self, batch: np.ndarray, active: bool) -> Any:
-        """Starts on a batch and returns at once. `active` is False for one of nothing but padding."""
+    def submit(self, batch: np.ndarray) -> Any:
+        """Starts on a batch and returns at once."""
 
     def collect(self, submitted: Any) -> Result: ...
 
@@ -42,8 +40,9 @@ def unchanged(chunks: Iterable[Chunk | None]) -> Iterator[Encoded]:
 
 
 class Batcher:
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, pod: Cluster | None = None) -> None:
+        """The hosts of a `pod` all submit the same number of batches: those that run dry pad."""
+        self._step, self._pod, self._steps = step, pod or Cluster(), 0
         # A device may read a batch in place, so a buffer is reused only once its result is back.
         self._buffers = collections.deque(np.zeros(step.shape, np.uint8) for _ in range(_IN_FLIGHT + 1))
         self._filled = 0
@@ -51,7 +50,6 @@ class Batcher:
         self._waiting: collections.deque[Chunk] = collections.deque()
         self._results: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque()
         self._available = 0
-        self._anyone_active = True
 
     def encode(self, chunks: Iterable[Chunk | None]) -> Iterator[Encoded]:
         """Chunks come out in the order they went in. None means that the input has stalled."""
@@ -67,8 +65,7 @@ class Batcher:
             yield from self._finished()
         self._flush()
         yield from self._finished()
-        # Each host stops `_IN_FLIGHT` batches after the first in which none was active, so they agree.
-        while self._step.lockstep and self._anyone_active:
+        while self._pod.is_behind(self._steps):
             self._submit()
         while self._in_flight:
             self._collect()
@@ -83,8 +80,11 @@ class Batcher:
                 yield from self._finished()
 
     def _submit(self) -> None:
+        self._steps += 1
+        if self._filled:
+            self._pod.announce_step(self._steps)
         self._buffers[0][self._filled :] = 0
-        self._in_flight.append((self._step.submit(self._buffers[0], self._filled > 0), self._filled))
+        self._in_flight.append((self._step.submit(self._buffers[0]), self._filled))
         self._buffers.rotate(-1)
         self._filled = 0
         if len(self._in_flight) > _IN_FLIGHT:
@@ -92,7 +92,7 @@ class Batcher:
 
     def _collect(self) -> None:
         submitted, count = self._in_flight.popleft()
-        codes, finite, self._anyone_active = self._step.collect(submitted)
+        codes, finite = self._step.collect(submitted)
         if count:
             self._results.append((codes[:count], finite[:count]))
             self._available += count

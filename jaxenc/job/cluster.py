@@ -1,4 +1,4 @@
-"""The hosts of one job under `jax.distributed`. They talk only to start, to stop and to finish."""
+"""The hosts of one job under `jax.distributed`. They talk through its key-value store."""
 
 import base64
 import contextlib
@@ -13,6 +13,7 @@ from jaxenc.job import signals
 from jaxenc.job.settings import Hosts
 
 _LEAVING_SECONDS = 30
+_STEP_POLL_SECONDS = 0.02
 
 
 class Cluster:
@@ -28,6 +29,13 @@ class Cluster:
         """At process 0, every host's value. The others don't wait."""
         return [value]
 
+    def announce_step(self, number: int) -> None:
+        """Says that this host has frames for the pod's `number`th step, counting from 1."""
+
+    def is_behind(self, steps: int) -> bool:
+        """For a host that has run dry: waits until another goes past `steps`, or all have run dry."""
+        return False
+
     def trouble(self) -> Exception | None:
         """Why another host has given up, if one has."""
         return None
@@ -39,20 +47,18 @@ class Cluster:
 class _Joined(Cluster):
     def __init__(self, client: Any, index: int, count: int) -> None:
         self._client, self.index, self.count = client, index, count
+        self._is_dry, self._furthest = False, 0
 
     def _set(self, name: str, value: Any) -> None:
         packed = base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
-        self._client.key_value_set(f"jaxenc/{name}", packed, allow_overwrite=True)
+        with _in_touch():
+            self._client.key_value_set(f"jaxenc/{name}", packed, allow_overwrite=True)
 
     def _get(self, name: str) -> list[Any]:
         """A list of the value, or an empty one."""
-        try:
-            packed = self._client.key_value_try_get(f"jaxenc/{name}")
-        except RuntimeError as error:
-            if "NOT_FOUND" in str(error):
-                return []
-            raise UnitError(f"lost touch with process 0: {describe(error)[:200]}") from None
-        return [json.loads(zlib.decompress(base64.b64decode(packed)))]
+        with _in_touch():
+            return [_unpacked(self._client.key_value_try_get(f"jaxenc/{name}"))]
+        return []
 
     def _wait(self, name: str) -> Any:
         pause = 0.02
@@ -71,13 +77,31 @@ class _Joined(Cluster):
         self._set(f"{name}/{self.index}", value)
         return [self._wait(f"{name}/{index}") for index in range(self.count if self.index == 0 else 0)]
 
+    def announce_step(self, number: int) -> None:
+        self._set(f"steps/{self.index}", [number, False])
+
+    def is_behind(self, steps: int) -> bool:
+        if not self._is_dry:
+            self._set(f"steps/{self.index}", [steps, True])
+            self._is_dry = True
+        while self._furthest <= steps:
+            with _in_touch():
+                hosts = [_unpacked(packed) for _, packed in self._client.key_value_dir_get("jaxenc/steps/")]
+            self._furthest = max(number for number, _ in hosts)
+            if self._furthest > steps or sum(is_dry for _, is_dry in hosts) == self.count:
+                break
+            if trouble := self.trouble():
+                raise trouble
+            time.sleep(_STEP_POLL_SECONDS)
+        return self._furthest > steps
+
     def trouble(self) -> Exception | None:
         for index, is_request, reason in self._get("trouble"):
             return (RequestError if is_request else UnitError)(f"process {index}: {reason}")
         return None
 
     def give_up(self, error: BaseException) -> None:
-        with contextlib.suppress(UnitError, RuntimeError):
+        with contextlib.suppress(UnitError):
             if not self.trouble():
                 reason = "it was told to stop" if isinstance(error, KeyboardInterrupt) else describe(error)
                 self._set("trouble", [self.index, isinstance(error, RequestError), reason])
@@ -89,6 +113,20 @@ class _Joined(Cluster):
         with contextlib.suppress(RuntimeError):
             self._client.wait_at_barrier("jaxenc/leave", _LEAVING_SECONDS * 1000)
             jax.distributed.shutdown()
+
+
+def _unpacked(packed: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
+
+
+@contextlib.contextmanager
+def _in_touch() -> Iterator[None]:
+    """A key that isn't there yet is no error."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "NOT_FOUND" not in str(error):
+            raise UnitError(f"lost touch with process 0: {describe(error)[:200]}") from None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxenc.errors import UnitError
 from jaxenc.job.batching import Result
-from jaxenc.models.backend import default_batch_size
+from jaxenc.models.backend import compiler_options, default_batch_size
 from jaxenc.models.steps import encode_step
 from jaxenc.models.tokenizer import Tokenizer
 
@@ -24,44 +24,40 @@ class MeshStep:
         assert model is not None
         self.batch_size = batch_size or default_batch_size(model.architecture, *size, tokenizer.precision)
         self.shape = (self.batch_size * jax.local_device_count(), *size, 3)
-        self.lockstep = pod and jax.process_count() > 1
         mesh = Mesh(np.array(jax.devices() if pod else jax.local_devices()), ["data"])
         self._by_image, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
         self._devices = mesh.size
         encode, params = encode_step(model, tokenizer.pixel_range, tokenizer.precision, jax.default_backend())
 
-        def step(params: Any, images: jax.Array, active: jax.Array) -> tuple[jax.Array, ...]:
+        def step(params: Any, images: jax.Array) -> tuple[jax.Array, jax.Array]:
             codes, finite = encode(params, images)
-            # Encoding needs no collective. Hosts in lockstep need this one, to agree when all have run dry.
-            return codes.astype(dtype), finite, jax.lax.pmax(active, "data") if self.lockstep else active
+            return codes.astype(dtype), finite
 
         sharded = jax.shard_map(
-            step, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=P("data"), check_vma=False
+            step, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False
         )
         images = jax.ShapeDtypeStruct(
             (self.batch_size * mesh.size, *size, 3), np.uint8, sharding=self._by_image
         )
         with self._explaining_memory():
             self._params = jax.tree.map(lambda leaf: _place(np.asarray(leaf), everywhere), params)
-            self._flags = [self._split(np.full(jax.local_device_count(), on, np.int32)) for on in (0, 1)]
-            self._step = jax.jit(sharded).lower(self._params, images, self._flags[0]).compile()
+            options = compiler_options(jax.local_devices()[0])
+            self._step = jax.jit(sharded, compiler_options=options).lower(self._params, images).compile()
 
     def _split(self, local: np.ndarray) -> jax.Array:
         rows = len(local) // jax.local_device_count() * self._devices
         return jax.make_array_from_process_local_data(self._by_image, local, (rows, *local.shape[1:]))
 
-    def submit(self, batch: np.ndarray, active: bool) -> Any:
+    def submit(self, batch: np.ndarray) -> Any:
         with self._explaining_memory():
-            outputs = self._step(self._params, self._split(batch), self._flags[active])
-            for output in outputs:
-                for shard in output.addressable_shards:
-                    shard.data.copy_to_host_async()
+            outputs = self._step(self._params, self._split(batch))
+            for shard in (shard for output in outputs for shard in output.addressable_shards):
+                shard.data.copy_to_host_async()
             return outputs
 
     def collect(self, submitted: Any) -> Result:
         with self._explaining_memory():
-            codes, finite, active = map(_local_part, submitted)
-        return Result(codes, finite, bool(active[0]))
+            return Result(*map(_local_part, submitted))
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:

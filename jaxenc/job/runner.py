@@ -215,7 +215,7 @@ class _Run:
 
             size, pod = self.encoding.geometry.size, self.settings.hosts.mesh == "pod"
             step = MeshStep(self.tokenizer, size, self.codes.dtype, self.encoding.batch_size, pod=pod)
-            encode = batching.Batcher(step).encode
+            encode = batching.Batcher(step, self.cluster if pod else None).encode
             meter.seconds["compiling"], meter.started = meter.elapsed, time.monotonic()  # type: ignore[assignment]
         with _tracing(self.settings.profile) as trace:
             for encoded in meter.timed(encode(meter.timed(chunks, "input")), "input and device"):
