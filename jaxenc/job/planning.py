@@ -90,6 +90,8 @@ def _first_samples(reading: Reading, inputs: list[Input], units: list[Unit]) -> 
         kept: list[Sample] = []
         looked = 0
         for index, unit in _spread([(i, u) for i, u in enumerate(units) if inputs[u.input].format == format]):
+            if format == "folder":  # What recurs shouldn't depend on where a small unit ends.
+                unit = dataclasses.replace(unit, stop=None)
             try:
                 with contextlib.closing(reader.samples(index, unit, Tally())) as stream:
                     for count, sample in enumerate(stream):

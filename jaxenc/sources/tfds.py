@@ -50,8 +50,7 @@ class Tfds(Source):
         return tfds.features.FeatureConnector.from_json(json.loads(description))
 
     def split(self, index: int) -> list[Unit]:
-        if "label" in self._features:
-            self.classes = getattr(self._features["label"], "names", ())
+        self.classes = (Store(self.input.url).read("label.labels.txt") or b"").decode().splitlines()
         return [Unit(index, i, i + 1, size=length) for i, (_, length) in enumerate(self._shards)]
 
     def stamp(self, unit: Unit) -> str | None:

@@ -112,20 +112,14 @@ class Geometry:
         if width < columns or height < rows:
             raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")
         resample = Image.Resampling["NEAREST" if mask else self.resize_filter.upper()]
-        # These filters jump from one pixel to the next, so a rounding in the box would show.
-        if (
-            resample in (Image.Resampling.NEAREST, Image.Resampling.BOX)
-            and width * height < _MAX_WHOLE_RESIZE
-        ):
-            image, extent = (
-                image.resize((width, height), resample, (0, 0, extent[0], extent[1])),
-                (width, height),
-            )
+        whole = (width, height)
+        if width * height < _MAX_WHOLE_RESIZE and _needs_whole(image.size, whole, (columns, rows), resample):
+            image, extent = image.resize(whole, resample, (0, 0, extent[0], extent[1])), whole
         views = []
         for top, left, mirrored in self._windows(height - rows, width - columns, draw):
-            if (width, height) == image.size == (columns, rows):
+            if whole == image.size == (columns, rows):
                 view = image
-            elif (width, height) == image.size:
+            elif whole == image.size:
                 view = image.crop((left, top, left + columns, top + rows))
             else:  # Only the part that the crop keeps is resized.
                 corners = (left / width, top / height, (left + columns) / width, (top + rows) / height)
@@ -144,3 +138,19 @@ class Geometry:
             return [(top, left, flip), (top, left, not flip)][: 2 if self.views == "mirror" else 1]
         five = [(0, 0), (0, across), (down, 0), (down, across), (top, left)]
         return [(y, across - x if mirror else x, mirror) for mirror in (flip, not flip) for y, x in five]
+
+
+def _needs_whole(
+    source: tuple[int, int], resized: tuple[int, int], crop: tuple[int, int], resample: Image.Resampling
+) -> bool:
+    """Whether resizing just the crop's part could differ visibly from resizing all and then cropping."""
+    if source == resized:
+        return False
+    # These filters jump from one pixel to the next, so a rounding in the box would show.
+    if resample in (Image.Resampling.NEAREST, Image.Resampling.BOX):
+        return True
+    # Pillow clips between its two passes, and newer versions run the vertical one first where the height
+    # shrinks twice as much as the width. The two ways could then take the passes in different orders.
+    part = (source[0] * crop[0] / resized[0], source[1] * crop[1] / resized[1])
+    steps = ((source, resized), (source, crop), (part, crop))
+    return any(old[1] - new[1] > max(0, 2 * (old[0] - new[0])) for old, new in steps)

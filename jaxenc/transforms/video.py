@@ -56,8 +56,9 @@ def decode_frames(clip: bytes | File, clips: Clips, max_pixels: int) -> Iterator
                 if not box.streams.video:
                     raise SampleError("a clip with no video stream")
                 stream = box.streams.video[0]
-                check_pixels(stream.width or 0, stream.height or 0, max_pixels)
-                stream.thread_count = 1  # The loader's own workers use the cores.
+                decoder = getattr(stream, "cctx", None) or stream.codec_context  # PyAV 19 renamed it.
+                check_pixels(decoder.width, decoder.height, max_pixels)
+                decoder.thread_count = 1  # The loader's own workers use the cores.
                 last = (clips.frames - 1) * clips.frame_stride
                 for frame in itertools.islice(box.decode(stream), 0, last + 1, clips.frame_stride):
                     image = Image.fromarray(frame.to_ndarray(format="rgb24"))
