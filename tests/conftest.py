@@ -1,0 +1,95 @@
+"""Keeps the tests on this machine, and runs the command line inside the test's own process."""
+
+import os
+import tempfile
+from typing import NamedTuple
+
+import pytest
+
+# JAX, libtpu, gcsfs and the Hub client would otherwise look for cloud metadata, credentials or a proxy.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    FSSPEC_GS_TOKEN="anon",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    GOOGLE_API_USE_CLIENT_CERTIFICATE="false",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_ENDPOINT="http://127.0.0.1:9",
+    JAX_NUM_CPU_DEVICES="2",
+)
+for _name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[_name]
+_CACHE = tempfile.TemporaryDirectory(prefix="jaxenc-tests-")
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
+os.environ.pop("JAXENC_TRACEBACK", None)
+
+
+def pytest_unconfigure():
+    _CACHE.cleanup()
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """`cli("encode", "--input=x", exit=0)`, in `tmp_path`."""
+    from jaxenc.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, exit=0):
+        capfd.readouterr()
+        ran = Ran(main([str(argument) for argument in arguments]), *capfd.readouterr())
+        assert ran.code == exit, ran.err
+        assert "traceback" not in ran.err.lower(), ran.err
+        return ran
+
+    return run
+
+
+@pytest.fixture
+def encode(cli):
+    """Encodes with `pixels` into a new folder, and returns the records."""
+    import jaxenc
+
+    outputs = []
+
+    def run(input, *flags):
+        outputs.append(f"out{len(outputs) or ''}")
+        cli(
+            "encode",
+            f"--input={input}",
+            f"--output={outputs[-1]}",
+            "--model=pixels",
+            "--resolution=16",
+            *flags,
+        )
+        return list(jaxenc.open_dataset(outputs[-1]))
+
+    return run
+
+
+@pytest.fixture
+def pixels(cli):
+    """Encodes with `pixels` into `out`, without retries, and returns what was printed."""
+
+    def run(input, *flags, exit=0):
+        fixed = ("--output=out", "--model=pixels", "--resolution=16", "--retries=0")
+        return cli("encode", f"--input={input}", *fixed, *flags, exit=exit).err
+
+    return run
+
+
+@pytest.fixture
+def status(cli):
+    import json
+
+    return lambda output="out": json.loads(cli("status", f"--input={output}", "--json", "--skipped").out)
