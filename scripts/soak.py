@@ -1,0 +1,152 @@
+"""Kills many-host jobs at random moments, resumes them on other host counts, and compares the shards.
+
+    python scripts/soak.py --kills=100
+
+The hosts are real processes on loopback, with two CPU devices each. A round starts on 2 hosts and is
+killed, resumes on 1 and on 3 and is killed each time, and finishes on 2. Rounds alternate the mesh modes.
+"""
+
+import argparse
+import io
+import multiprocessing
+import os
+import random
+import socket
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+_PATIENCE = 120
+_LIBRARIES = [
+    "jaxenc.cli.jobs",
+    "jaxenc.job.loader",
+    "jaxenc.job.mesh",
+    "orbax.checkpoint",
+    "tensorflow_datasets",
+]
+
+
+def _command(arguments: Sequence[str], log: str, environment: dict[str, str]) -> None:
+    import jax
+
+    from jaxenc.cli.main import run
+
+    os.setsid()
+    os.environ.update(environment)
+    jax.config.update("jax_num_cpu_devices", int(environment["JAX_NUM_CPU_DEVICES"]))
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.argv = ["jaxenc", *arguments]
+    run()
+
+
+def start(arguments: Sequence[str], log: Path, *, devices: int = 2) -> BaseProcess:
+    """`jaxenc ARGUMENTS`, forked from a process that has imported the libraries and started nothing."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_LIBRARIES)
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
+    process = context.Process(target=_command, args=(arguments, str(log), environment))
+    process.start()
+    return process
+
+
+def start_hosts(count: int, arguments: Sequence[str], log: Path) -> list[BaseProcess]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}", f"--process_count={count}"]
+    return [start([*arguments, *cluster, f"--process_id={index}"], log) for index in range(count)]
+
+
+def exit_codes(processes: Sequence[BaseProcess]) -> list[int | None]:
+    """None for one that hung, and had to be killed."""
+    deadline = time.monotonic() + _PATIENCE
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+    return codes
+
+
+def receipts(output: Path) -> int:
+    return len(list(output.glob("jaxenc-progress/receipts/*/*.json")))
+
+
+def wait_for_receipts(output: Path, count: int, processes: Sequence[BaseProcess]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while receipts(output) < count and any(p.is_alive() for p in processes) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def make_job(folder: Path, shards: int = 48) -> list[str]:
+    """Shards of unequal sizes, some empty, some with a broken picture; and the flags that encode them."""
+    rng = np.random.default_rng(0)
+    for shard in range(shards):
+        with tarfile.open(folder / f"{shard:03d}.tar", "w") as archive:
+            for number in range((5 * shard + 3) % 13):
+                file = io.BytesIO()
+                Image.fromarray(rng.integers(0, 256, (40, 56, 3), np.uint8)).save(file, "JPEG")
+                data = b"broken" if number == 9 else file.getvalue()
+                header = tarfile.TarInfo(f"{shard}-{number}.jpg")
+                header.size = len(data)
+                archive.addfile(header, io.BytesIO(data))
+    flags = ["--model=tiny", "--resolution=32", "--crop=random", "--flip", "--batch_size=2"]
+    return ["encode", f"--input={folder}/*.tar", *flags]
+
+
+def published(output: Path) -> dict[str, bytes]:
+    """Every file of the dataset, temporary ones too, but for the progress."""
+    paths = {str(path.relative_to(output)): path for path in output.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in paths.items() if not name.startswith("jaxenc-progress")}
+
+
+def play_round(job: Sequence[str], output: Path, mesh: str, rng: random.Random) -> int:
+    """Returns how many of its three kills struck a job that was still unfinished."""
+    arguments, log, struck = [*job, f"--output={output}", f"--mesh={mesh}"], output.with_suffix(".log"), 0
+    for count in (2, 1, 3):
+        target = receipts(output) + rng.randint(1, 8)
+        hosts = start_hosts(count, arguments, log)
+        if rng.random() < 0.8:
+            wait_for_receipts(output, target, hosts)
+            time.sleep(rng.uniform(0, 0.02))
+        else:  # While they start up, plan or compile.
+            time.sleep(rng.uniform(0, 1.5))
+        for host in rng.sample(hosts, count):
+            host.kill()
+            time.sleep(rng.uniform(0, 0.01))
+        exit_codes(hosts)
+        struck += not (output / "manifest.json").exists()
+    if (codes := exit_codes(start_hosts(2, arguments, log))) != [0, 0]:
+        raise AssertionError(f"the last run's hosts exited {codes}:\n{log.read_text()[-3000:]}")
+    return struck
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100, help="Kills that must strike an unfinished job.")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, struck, rounds = random.Random(options.seed), 0, 0
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=str(folder / "cache"))
+        job = make_job(folder)
+        if exit_codes([start([*job, f"--output={folder}/clean"], folder / "clean.log")]) != [0]:
+            sys.exit((folder / "clean.log").read_text())
+        while struck < options.kills:
+            output, mesh = folder / f"round{rounds}", ("host", "pod")[rounds % 2]
+            struck, rounds = struck + play_round(job, output, mesh, rng), rounds + 1
+            if published(output) != published(folder / "clean"):
+                sys.exit(f"round {rounds} (--mesh={mesh}) differs from the clean run")
+            print(f"{rounds} rounds, {struck} kills: all files equal the clean run's", flush=True)
+
+
+if __name__ == "__main__":
+    main()
