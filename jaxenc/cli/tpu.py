@@ -1,17 +1,18 @@
 """The commands about a TPU slice: launch, status, logs, stop and compile."""
 
 import dataclasses
-import os
 import shlex
 import sys
 from typing import Any
 
 from jaxenc.cli import flags
+from jaxenc.cli.backend import start_backend
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.options import option
 from jaxenc.tpu import launcher, slices
 from jaxenc.tpu.bundle import Bundle
+from jaxenc.tpu.compile import CompileSettings, compile_job
 from jaxenc.tpu.portable import make_portable
 from jaxenc.tpu.remote import Workers
 from jaxenc.tpu.settings import Address, Rental
@@ -31,7 +32,7 @@ class LogsSettings:
     worker: int | None = option(None, "Print only this worker's log. Workers count from 0.")
 
 
-SHARES_CONFIGS_WITH = dict.fromkeys(("status", "logs", "stop"), (LaunchSettings,))
+SHARES_CONFIGS_WITH = dict.fromkeys(("status", "logs", "stop", "compile"), (LaunchSettings,))
 
 
 def _say(message: str) -> None:
@@ -39,8 +40,7 @@ def _say(message: str) -> None:
 
 
 def launch(settings: LaunchSettings, given: dict[str, Any]) -> int:
-    # Checking a model starts a backend, which mustn't take the chips if this machine is itself a worker.
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    start_backend(needs_devices=False)  # For checking a model. This machine may itself be a worker.
     of_encode = {option.field.name for option in flags.options_of(EncodeSettings)}
     forwarded = {name: value for name, value in given.items() if name in of_encode}
     bundle = Bundle.of(make_portable(settings.job, forwarded))
@@ -108,4 +108,9 @@ def stop(settings: Address) -> int:
             f"{settings.name} is left {found.state}, and is billed while it runs, since jaxenc didn't create "
             f"it for you. To delete it: {shlex.join(slices.delete_command(settings, found.request))}"
         )
+    return 0
+
+
+def compile(settings: CompileSettings) -> int:
+    print(compile_job(settings))
     return 0

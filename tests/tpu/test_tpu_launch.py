@@ -1,6 +1,7 @@
 """The life of a slice and its job, with shell scripts for jobs."""
 
 import shutil
+import signal
 import subprocess
 
 import standin_cloud
@@ -70,11 +71,13 @@ def test_restarts_are_bounded_and_the_slice_is_then_deleted(cloud, capsys):
 
 def test_a_wrong_request_on_one_host_stops_the_others_and_is_not_retried(cloud, capsys):
     cloud.job("""
-        [ "$STANDIN_INDEX" = 0 ] || { echo "jaxenc: there is no file gs://data/0.tar"; exit 2; }
-        exec sleep 1000""")
+        if [ "$STANDIN_INDEX" = 0 ]; then touch "$STANDIN_CLOUD/gate"; exec sleep 1000; fi
+        until [ -f "$STANDIN_CLOUD/gate" ]; do sleep 0.1; done
+        echo "jaxenc: there is no file gs://data/0.tar"; exit 2""")
     assert cloud.launch(TWO_HOSTS) == 2
-    assert len(cloud.starts()) <= 2 and not cloud["nodes"]
-    assert [len(list(home.glob(".jaxenc/runs/*/status"))) for home in cloud.homes()] == [1, 1]
+    assert len(cloud.starts()) == 2 and not cloud["nodes"]
+    statuses = [next(home.glob(".jaxenc/runs/*/status")).read_text() for home in cloud.homes()]
+    assert statuses == [str(-signal.SIGTERM), "2"]
     assert "w-1 refused the job, and its log ends:\njaxenc: there is no file" in capsys.readouterr().err
 
 

@@ -14,6 +14,7 @@ from standin_cloud import JOB, ONE_HOST, SLICE, wait_until
 
 import jaxenc
 from jaxenc.cli import flags
+from jaxenc.cli.main import main
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.models.resolve import resolve
 from jaxenc.tpu import bundle, gcloud
@@ -101,6 +102,13 @@ def test_workers_get_this_build_and_exactly_the_flags_given(cloud, tmp_path):
     assert f"jax[tpu]=={importlib.metadata.version('jax')}\n" in (folder / "requirements.txt").read_text()
     assert f"venv --python 3.{sys.version_info.minor} " in (cloud.homes()[0] / "uv_calls").read_text()
     assert cloud.command("status", f"--config={config}") == 0
+
+
+def test_a_jobs_config_serves_compile(cloud, tmp_path, capsys):
+    config = tmp_path / "job.yaml"
+    config.write_text("name: pod\ninput: gs://data\nmodel: tiny\naccelerator_type: v5litepod-12\n")
+    assert main(["tpu", "compile", f"--config={config}"]) == 2
+    assert "--accelerator_type=v5litepod-12" in capsys.readouterr().err
 
 
 def test_requirements_come_from_the_metadata_where_there_is_no_checkout(monkeypatch, tmp_path):
