@@ -2,11 +2,14 @@
 
     python examples/masked_tokens.py --input=codes --grid=samples.png
 
-It is conditioned on `label`, or on a stored text embedding (`--condition=text_embedding`). The defaults
-suit a laptop and show the plumbing; good pictures need far more data, width and steps.
+It is conditioned on a label, a stored text embedding or the words of a caption. The defaults suit a
+laptop and show the plumbing; good pictures need far more data, width and steps.
 """
 
+import math
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,13 +22,14 @@ from PIL import Image
 
 import jaxenc
 
-INPUT = flags.DEFINE_string("input", None, "A dataset of `image_codes`.", required=True)
+INPUT = flags.DEFINE_string("input", None, "A dataset of VQ codes.", required=True)
 GRID = flags.DEFINE_string("grid", "samples.png", "The PNG file for the samples.")
-CONDITION = flags.DEFINE_string("condition", None, "A field of labels or embeddings. By default any `label`.")
-STEPS = flags.DEFINE_integer("steps", 200, "Optimiser steps.", lower_bound=1)
+CONDITION = flags.DEFINE_string("condition", None, "A field of labels, embeddings or text.")
+STEPS = flags.DEFINE_integer("steps", 100, "Optimiser steps.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 4, "Records in each step, and samples drawn.", lower_bound=1)
 WIDTH = flags.DEFINE_integer("width", 64, "The model's channels.", lower_bound=1)
 ROUNDS = 12
+WORDS = 1024  # Words, and labels without a list of classes, are hashed into this many.
 
 
 class Model(nnx.Module):
@@ -37,28 +41,36 @@ class Model(nnx.Module):
         self.place = nnx.Param(0.02 * jax.random.normal(rngs.params(), (*grid, width)))
         self.condition = nnx.Linear(conditions, width, rngs=rngs)
         self.norms = nnx.List([nnx.LayerNorm(width, rngs=rngs) for _ in range(3)])
-        self.mixers = nnx.List([nnx.Conv(width, width, (3, 3), rngs=rngs) for _ in range(3)])
+        self.mixers = nnx.List([nnx.Linear(3 * width, width, rngs=rngs) for _ in range(3)])
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
 
     def __call__(self, codes: jax.Array, condition: jax.Array) -> jax.Array:
         x = self.embed(codes) + self.place[...] + self.condition(condition)[:, None, None]
         for norm, mixer in zip(self.norms, self.mixers, strict=True):
-            x += mixer(nnx.gelu(norm(x + x.mean(axis=(1, 2), keepdims=True))))
+            h = nnx.relu(norm(x))  # Each place sees itself, its row and its column.
+            x += mixer(jnp.concatenate([h, h + h.mean(1, keepdims=True), h + h.mean(2, keepdims=True)], -1))
         return self.head(x)
 
 
-def condition_of(batch: dict[str, Any], name: str | None, classes: int) -> np.ndarray:
-    """`[batch, n]`: a label, one-hot, or the mean of an embedding's real rows."""
-    if name is None:
-        return np.zeros((len(batch["image_codes"]), 1), np.float32)
+def usual_condition(fields: dict[str, Any]) -> str | None:
+    embeddings = [
+        n for n, field in fields.items() if "role" not in field and "float" in field.get("dtype", "")
+    ]
+    return next((name for name in ("label", *embeddings, "caption") if name in fields), None)
+
+
+def condition_of(batch: dict[str, Any], name: str, classes: int) -> np.ndarray:
+    """`[batch, n]`: a label, one-hot; a bag of words; or the mean of an embedding's real rows."""
     value = batch[name]
-    if value.ndim == 1:
-        return (value[:, None] == np.arange(classes)).astype(np.float32)
-    if value.ndim == 2:
-        return value.astype(np.float32)
-    real = batch.get(f"{name}_mask", np.ones(1)).reshape(len(value) if f"{name}_mask" in batch else 1, -1, 1)
-    real = np.broadcast_to(real, value.shape)
-    return ((value * real).sum(1) / np.maximum(real.sum(1), 1)).astype(np.float32)
+    if value.dtype.kind in "ib" and value.ndim == 1:
+        return (value[:, None] % classes == np.arange(classes)).astype(np.float32)
+    if value.dtype == object:
+        words = ([zlib.crc32(word) % WORDS for word in str(text).lower().encode().split()] for text in value)
+        return np.array([np.isin(np.arange(WORDS), bag) for bag in words], np.float32)
+    rows = value.reshape(len(value), -1, value.shape[-1] if value.ndim > 1 else 1).astype(np.float32)
+    real = batch.get(f"{name}_mask", np.ones(0))
+    count = real.sum(1, keepdims=True) if real.ndim == 2 else rows.shape[1]  # The padding is zeros.
+    return (rows.sum(1) / np.maximum(count, 1)).astype(np.float32)
 
 
 @nnx.jit
@@ -92,36 +104,51 @@ def unmask(model: Model, codes: Any, condition: Any, done: float, key: Any) -> j
 
 
 def main(_: list[str]) -> None:
+    Path(GRID.value).parent.mkdir(parents=True, exist_ok=True)
     try:
         dataset = jaxenc.open_dataset(INPUT.value)
-        name = CONDITION.value or ("label" if "label" in dataset.manifest["fields"] else None)
-        fields = ["image_codes", *filter(None, [name])]
-        batches, tokenizer = (
-            iter(jaxenc.training_batches(dataset, BATCH_SIZE.value, fields=fields)),
-            dataset.tokenizer(),
+        fields, made_by = dataset.manifest["fields"], dataset.manifest["model"]
+        if made_by["kind"] != "vq" or not len(dataset):
+            raise ValueError(f"This example needs the codes of a VQ model, and {INPUT.value} has none.")
+        pictures = max(
+            (n for n in fields if fields[n].get("role") == "codes"), key=lambda n: fields[n]["count"]
         )
+        name = CONDITION.value or usual_condition(fields)
+        one_frame = {pictures: 1} if len(fields[pictures]["shape"]) > 2 + len(made_by["view_shape"]) else {}
+        batches = jaxenc.training_batches(
+            dataset, BATCH_SIZE.value, fields=[pictures, name or pictures], lengths=one_frame
+        )
+        tokenizer = dataset.tokenizer()
     except ValueError as error:
         raise SystemExit(error) from None
-    if tokenizer.codebook_size is None:
-        raise SystemExit(f"This example needs the codes of a VQ model, and {tokenizer.name} isn't one.")
-    classes = len(dataset.manifest["classes"]) or 1000
-    batch = next(batches)
-    grid, conditions = batch["image_codes"].shape[1:], condition_of(batch, name, classes).shape[1]
-    model = Model(tokenizer.codebook_size, grid, conditions, WIDTH.value, nnx.Rngs(0))
-    schedule = optax.cosine_decay_schedule(3e-3, STEPS.value)
+    print(f"Training on {len(dataset):,} records of {pictures}, conditioned on {name or 'nothing'}.")
+    grid, classes = made_by["frame_shape"], len(dataset.manifest["classes"]) or WORDS
+
+    def inputs_of(batch: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        condition = (
+            condition_of(batch, name, classes) if name else np.zeros((BATCH_SIZE.value, 1), np.float32)
+        )
+        return batch[pictures].reshape(-1, *grid), condition
+
+    stream = map(inputs_of, batches)
+    codes, condition = next(stream)
+    model = Model(made_by["codebook_size"], grid, condition.shape[1], WIDTH.value, nnx.Rngs(0))
+    schedule = optax.cosine_decay_schedule(1e-2, STEPS.value)
     optimizer = nnx.Optimizer(model, optax.adamw(schedule), wrt=nnx.Param)
 
     losses = []
-    for step, batch in zip(range(1, STEPS.value + 1), batches, strict=False):
-        condition = condition_of(batch, name, classes)
-        losses.append(train_step(model, optimizer, batch["image_codes"], condition, jax.random.key(step)))
+    for step in range(1, STEPS.value + 1):
+        losses.append(train_step(model, optimizer, *next(stream), jax.random.key(step)))
         if step % 20 == 0 or step == STEPS.value:
             print(f"step {step}: loss {np.mean(losses[-20:]):.3f}", flush=True)
 
-    codes = jnp.full(batch["image_codes"].shape, model.mask_id)
+    drawn = jnp.full(codes.shape, model.mask_id, jnp.int32)  # For the first batch's conditions.
     for done in range(1, ROUNDS + 1):
-        codes = unmask(model, codes, condition, done / ROUNDS, jax.random.key(-done))
-    Image.fromarray(np.concatenate(tokenizer.decode(codes), axis=1)).save(GRID.value)
+        drawn = unmask(model, drawn, condition, done / ROUNDS, jax.random.key(STEPS.value + done))
+    samples = tokenizer.decode(drawn)
+    rows = max(n for n in range(1, math.isqrt(len(samples)) + 1) if len(samples) % n == 0)
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(samples, rows)])
+    Image.fromarray(sheet).save(GRID.value, "PNG")
     print(f"Samples: {GRID.value}")
 
 

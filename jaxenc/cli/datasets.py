@@ -77,17 +77,20 @@ class VerifySettings:
 
 def verify(settings: VerifySettings) -> int:
     store = Store(settings.input)
-    verdict = verification.verify(store)
+    verdict = verification.verify(store, display.say)
     dataset = verdict.dataset
     for shard, problem in verdict.damaged:
         display.say(f"damaged: {store.path(shard['file'])}: {problem}")
     for inconsistency in verdict.inconsistencies:
         display.say(f"damaged: {inconsistency}")
     if verdict.damaged or verdict.inconsistencies:
-        if settings.redo:
+        if verdict.plan is None:
+            display.say("Its job's progress folder is gone, so it can't be mended: copy or encode it again.")
+        elif settings.redo:
             verification.mark_for_redo(store, verdict)
-        first = "Marked for redoing. Run" if settings.redo else "To mend it, verify with --redo, then run"
-        display.say(f"{first} the job's command again.")
+            display.say("Marked for redoing. Run the job's command again.")
+        else:
+            display.say("To mend it, verify with --redo, then run the job's command again.")
         return 1
     counts = ", ".join(f"{dataset[name]:,} {name}" for name in ("written", "filtered", "skipped"))
     print(f"Sound: every record was read, and every checksum and count holds. {counts}.")
@@ -98,10 +101,9 @@ def verify(settings: VerifySettings) -> int:
 
 def decode(settings: decoding.DecodeSettings) -> int:
     start_backend()
-    count = decoding.decode(settings)
-    display.say(
-        f"Decoded {count:,} pictures: see {' and '.join(filter(None, (settings.output, settings.grid)))}."
-    )
+    count, (height, width) = decoding.decode(settings, display.say)
+    places = " and ".join(filter(None, (settings.output, settings.grid)))
+    display.say(f"Decoded {count:,} pictures of {height}x{width}: see {places}.")
     return 0
 
 

@@ -1,5 +1,6 @@
 """What `preview` found, in words."""
 
+import math
 from collections.abc import Iterator
 
 from jaxenc.cli import display
@@ -15,12 +16,16 @@ def preview_lines(found: Preview, grid: str) -> Iterator[str]:
     yield "Fields:"
     for name, field in found.fields.items():
         kind = f"{field['dtype']} {field['shape']}" if field["type"] == "tensor" else field["type"]
-        yield f"  {name}: {kind}" + f" (in {field['count']} of {found.written})" * (
-            field["count"] != found.written
-        )
+        share = f" (in {field['count']} of {found.written})" if field["count"] != found.written else ""
+        yield f"  {name}: {kind}{share}"
     for skip in found.skips[:5]:
         yield f"Skipped {skip.key}: {skip.reason}"
-    yield f"PSNR: {found.psnr:.1f} dB on {found.tried} pictures. {grid} shows each beside its reconstruction."
+    for failure in found.failures:
+        yield f"warning: {failure.input} can't be read to its end: {failure.failure}"
+    quality = "lossless" if math.isinf(found.psnr) else f"{found.psnr:.1f} dB"
+    yield f"PSNR: {quality} on {found.tried} pictures. {found.grid} shows each beside its reconstruction."
+    if found.grid != grid:
+        yield "It is there because a picture in this folder would be encoded with the rest."
     if found.other_psnr is not None and found.other_psnr > found.psnr + _CLEARLY_BETTER:
         other = "unit" if model.pixel_range == "signed" else "signed"
         yield (
@@ -30,7 +35,9 @@ def preview_lines(found: Preview, grid: str) -> Iterator[str]:
     if found.codes_used:
         distinct, drawn = found.codes_used
         yield f"Codebook use: {distinct:,} of {model.codebook_size:,} codes, in {drawn:,} tokens."
-    if found.agreement is not None and model.kind == "vq":
+    if found.agreement is not None and math.isnan(found.agreement):
+        yield f"Precision: only {model.precision} gives finite values for this model."
+    elif found.agreement is not None and model.kind == "vq":
         yield f"Precision: fast and exact agree on {found.agreement:.2%} of codes."
     elif found.agreement is not None:
         yield f"Precision: fast and exact moments agree to a relative error of {found.agreement:.1e}."
@@ -44,5 +51,5 @@ def _estimates(found: Preview) -> Iterator[str]:
     yield f"Speed on this machine: input {display.rate(found.input_rate)}{device}. The {limit} limits it."
     inputs = found.inputs or 1_000_000
     whole = f"the whole job, about {inputs:,} inputs" if found.inputs else "each million inputs"
-    seconds, size = inputs * found.images_an_input / rate, inputs * found.bytes_an_input
+    seconds, size = inputs * found.images_an_input / rate, found.size(inputs)
     yield f"Estimated time and size of {whole}: {display.duration(seconds)}, {display.size(size)}."

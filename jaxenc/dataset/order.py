@@ -4,45 +4,68 @@ import bisect
 import functools
 import hashlib
 import itertools
+from typing import Any
 
-from grain.experimental import index_shuffle
+import numpy as np
 
 from jaxenc.dataset.reader import Dataset
 
-_WINDOW_SHARDS = 4
+_BLOCK = 4096
+_ROUNDS = 6
+_READ_AHEAD_BYTES = 128 << 20
+_RECORDS_AN_OPENING = 32
 
 
-def _permuted(position: int, count: int, *salt: object) -> int:
-    return int(index_shuffle(position, count - 1, _seed(*salt), 4))
+def permuted(position: int, count: int, *salt: object) -> int:
+    """A permutation of `range(count)` for each salt. No library's next version can change it."""
+    return _block(position // _BLOCK, count, salt)[position % _BLOCK]
 
 
-@functools.lru_cache(64)
-def _seed(*salt: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(salt).encode()).digest()[:4])
+@functools.lru_cache(16)
+def _block(number: int, count: int, salt: tuple[object, ...]) -> list[int]:
+    keys = np.frombuffer(hashlib.shake_128(repr(salt).encode()).digest(8 * _ROUNDS), "<u8")
+    values = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, count), dtype=np.uint64)
+    if count <= _BLOCK:
+        return list(np.argsort(_mixed(values + keys[0])).tolist())
+    # A Feistel network permutes a power of four; a value that lands past the end goes round again.
+    half = ((count - 1).bit_length() + 1) // 2
+    low, outside = (1 << half) - 1, np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & low
+        for key in keys:
+            left, right = right, left ^ (_mixed(right + key) & low)
+        values[outside] = left << half | right
+        outside = outside[values[outside] >= count]
+    return list(values.tolist())
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
 
 
 class Shuffle:
     """Which record stands at each position of an epoch. A reader takes the positions `start` to `stop`.
 
     Local data is shuffled outright. Remote shards come down whole, so there the shards are shuffled,
-    and then the records within a window of a few.
+    and then the records within a window of them.
     """
 
     def __init__(self, dataset: Dataset, seed: int, start: int, stop: int) -> None:
-        self._seed, self._start, self._stop, self._count = seed, start, stop, len(dataset)
-        self._by_shard = not dataset._store.is_local
-        self._sizes = [shard["written"] for shard in dataset.manifest["shards"]]
-        self._firsts = [0, *itertools.accumulate(self._sizes)]
+        self._seed, self._start, self._stop = int(seed), start, stop
+        self._window, self._firsts = dataset._window, dataset._starts
         self._layouts: dict[int, tuple[list[int], list[int]]] = {}
 
     def record(self, epoch: int, position: int) -> int:
-        if not self._by_shard:
-            return _permuted(position, self._count, self._seed, epoch)
+        if not self._window:
+            return permuted(position, self._firsts[-1], self._seed, epoch)
         order, starts = self._layout(epoch)
-        window = (bisect.bisect_right(starts, position) - 1) // _WINDOW_SHARDS * _WINDOW_SHARDS
+        window = (bisect.bisect_right(starts, position) - 1) // self._window * self._window
         low = max(self._start, starts[window])
-        high = min(self._stop, starts[min(window + _WINDOW_SHARDS, len(order))])
-        position = low + _permuted(position - low, high - low, self._seed, epoch, low)
+        high = min(self._stop, starts[min(window + self._window, len(order))])
+        position = low + permuted(position - low, high - low, self._seed, epoch, low)
         place = bisect.bisect_right(starts, position) - 1
         return self._firsts[order[place]] + position - starts[place]
 
@@ -50,8 +73,37 @@ class Shuffle:
         """The epoch's shards, and the position at which each starts."""
         layout = self._layouts.get(epoch)
         if layout is None:
-            count = len(self._sizes)
-            order = [_permuted(i, count, self._seed, epoch, "shards") for i in range(count)]
-            layout = order, [0, *itertools.accumulate(self._sizes[shard] for shard in order)]
+            firsts, count = self._firsts, len(self._firsts) - 1
+            order = [permuted(i, count, self._seed, epoch, "shards") for i in range(count)]
+            layout = order, [0, *itertools.accumulate(firsts[shard + 1] - firsts[shard] for shard in order)]
             self._layouts = {epoch: layout}
         return layout
+
+
+class Stream:
+    """One reader's records, epoch after epoch: `share` of each, from the position `start` on.
+
+    Opening a shard costs as much as reading 20 records. So where a shuffled dataset has more shards
+    than may stay open, a long run of the stream is read at once, shard by shard.
+    """
+
+    def __init__(self, dataset: Dataset, order: Shuffle | None, start: int, share: int, total: int) -> None:
+        self._dataset, self._order = dataset, order
+        self._start, self._share, self._total = start, share, total
+        listed = dataset.manifest["shards"]
+        fitting = _READ_AHEAD_BYTES * len(dataset) // (sum(shard["bytes"] for shard in listed) or 1)
+        crowded = order and not dataset._window and len(listed) > dataset._most_open
+        self._ahead = min(_RECORDS_AN_OPENING * len(listed), fitting, share) if crowded else 0
+        self._held: tuple[int, list[bytes]] = (0, [])
+
+    def read(self, first: int, count: int) -> list[dict[str, Any]]:
+        """The records from number `first` of the stream: `count` of them, or as many as are left."""
+        stop, (held_from, held) = min(first + count, self._total), self._held
+        if not held_from <= first <= stop <= held_from + len(held):
+            numbers = range(first, min(max(stop, first + self._ahead), self._total))
+            held_from, held = self._held = first, self._dataset._read_many(list(map(self._index, numbers)))
+        return list(map(self._dataset._parse, held[first - held_from : stop - held_from]))
+
+    def _index(self, number: int) -> int:
+        epoch, place = divmod(number, self._share)
+        return self._order.record(epoch, self._start + place) if self._order else self._start + place

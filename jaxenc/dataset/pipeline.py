@@ -3,18 +3,17 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import grain
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenc.dataset.order import Shuffle
+from jaxenc.dataset.collate import Collate
+from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import Dataset, open_dataset
 from jaxenc.errors import RequestError
 
 _FOREVER = 2**62
-_SCALARS = {"int": np.int64, "float": np.float32, "bool": np.bool_}
 
 
 def training_batches(
@@ -47,8 +46,8 @@ def training_batches(
         drop_remainder: Gives every host the same number of whole batches, as collectives need.
         host_index: With `host_count`, which share of each epoch to take. By default JAX's process.
         flat: Codes as `[h * w]` rather than `[h, w]`.
-        lengths: The length of a field's first axis, by name. A longer clip gives a random run of that many
-            frames, and another array its start. By default the longest in the dataset.
+        lengths: By field, the length of the first axis that varies, or else of the first. A longer clip gives
+            a random run of that many frames, and another array its start. By default the dataset's longest.
         scale: With `shift`, replaces the KL model's own.
     """
     dataset = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
@@ -62,128 +61,31 @@ def training_batches(
         raise RequestError("batch_size must be positive, epochs at least 0, and 0 <= host_index < host_count")
     start, stop = (len(dataset) * host // host_count for host in (host_index, host_index + 1))
     share = len(dataset) // host_count if drop_remainder else stop - start
+    if not len(dataset):
+        raise RequestError("the dataset holds no records")
     if not share and (drop_remainder or epochs is None):
         raise RequestError(f"{len(dataset)} records are too few for {host_count} hosts")
     total = _FOREVER if epochs is None else epochs * share
-    collate = _Collate.of(dataset.manifest, fields, flat, lengths or {}, scale, shift)
-    order = Shuffle(dataset, seed, start, stop) if shuffle else None
-    batch = _Batches(dataset, order, collate, batch_size, start, share, total, (seed % 2**64, host_index))
     count = total // batch_size if drop_remainder else -(-total // batch_size)
+    if total and not count:
+        raise RequestError(
+            f"this host's {total} records don't fill a batch of {batch_size}; pass drop_remainder=False"
+        )
+    collate = Collate(dataset.manifest, fields, flat, lengths or {}, scale, shift)
+    stream = Stream(dataset, Shuffle(dataset, seed, start, stop) if shuffle else None, start, share, total)
+    batch = _Batches(stream, collate, batch_size, (int(seed) % 2**64, host_index))
     # One thread: parsing holds the GIL, and a remote window must be read in order.
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
     return grain.MapDataset.range(count).map(batch).to_iter_dataset(options)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Batches:
-    dataset: Dataset
-    order: Shuffle | None
-    collate: "_Collate"
+    stream: Stream
+    collate: Collate
     size: int
-    start: int
-    share: int
-    total: int
     seed: tuple[int, int]
 
     def __call__(self, number: int) -> dict[str, np.ndarray]:
-        records = []
-        for count in range(number * self.size, min((number + 1) * self.size, self.total)):
-            epoch, position = count // self.share, self.start + count % self.share
-            records.append(self.dataset[self.order.record(epoch, position) if self.order else position])
+        records = self.stream.read(int(number) * self.size, self.size)
         return self.collate(records, np.random.default_rng([*self.seed, number]))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Collate:
-    fields: dict[str, dict[str, Any]]
-    model: dict[str, Any]
-    records: int
-    flat: bool
-    lengths: Mapping[str, int]
-    scale: Any
-    shift: Any
-
-    @classmethod
-    def of(
-        cls,
-        manifest: dict[str, Any],
-        names: Sequence[str] | None,
-        flat: bool,
-        lengths: Mapping[str, int],
-        scale: ArrayLike | None,
-        shift: ArrayLike | None,
-    ) -> "_Collate":
-        known, model = manifest["fields"], manifest["model"]
-        for name in (*(names or ()), *lengths):
-            if name not in known:
-                raise RequestError(f"the dataset has no field {name!r}, only {', '.join(known)}")
-        scale, shift = model["scale"] if scale is None else scale, model["shift"] if shift is None else shift
-        if model["kind"] == "kl" and scale is None:
-            raise RequestError(f"the files of {model['name']} gave no scale for its latents; pass scale=")
-        fields = {name: known[name] for name in (known if names is None else names)}
-        return cls(fields, model, manifest["written"], flat, lengths, scale, 0.0 if shift is None else shift)
-
-    def __call__(self, records: list[dict[str, Any]], rng: np.random.Generator) -> dict[str, np.ndarray]:
-        views = (
-            rng.integers(self.model["view_shape"][0], size=len(records)) if self.model["view_shape"] else None
-        )
-        moments = rng.random(len(records))  # Where in its clip each record's run of frames starts.
-        batch = {}
-        array: np.ndarray
-        for name, field in self.fields.items():
-            values = [record[name] for record in records]
-            mask = (
-                np.array([value is not None for value in values]) if field["count"] < self.records else None
-            )
-            if field["type"] in _SCALARS:
-                array = np.array([value or 0 for value in values], _SCALARS[field["type"]])
-            elif field["type"] != "tensor":
-                array, mask = np.fromiter(values, object, len(values)), None
-            else:
-                array, mask = self._stack(name, field, values, views, moments, mask)
-            if field.get("role") == "codes" and field["type"] == "tensor":
-                name, array = self._for_training(name, array, rng)
-            batch[name] = array
-            if mask is not None:
-                batch[f"{name}_mask"] = mask
-        return batch
-
-    def _stack(
-        self, name: str, field: dict[str, Any], values: list[Any], views: Any, moments: Any, present: Any
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        shape, largest = field["shape"], field["largest"]
-        if views is not None and "role" in field:
-            values = [
-                None if value is None else value[view] for value, view in zip(values, views, strict=True)
-            ]
-            shape, largest = shape[1:], largest[1:]
-        if present is None and None not in shape and name not in self.lengths:
-            return np.stack(values), None
-        if name in self.lengths:
-            largest = [self.lengths[name], *largest[1:]]
-        # The mask runs along the first axis that varies. If none does, it says which records have the field.
-        axis = 0 if name in self.lengths else shape.index(None) if None in shape else None
-        is_clip = field.get("role") == "codes" and len(shape) > len(self.model["frame_shape"])
-        array = np.zeros((len(values), *(largest or [1])), field["dtype"])
-        mask = present if axis is None else np.zeros((len(values), largest[axis]), bool)
-        for row, value in enumerate(values):
-            if value is not None and axis is not None:
-                first = int(moments[row] * (max(0, len(value) - largest[0]) + 1)) if is_clip else 0
-                value = value[first : first + largest[0]]
-                mask[row, : value.shape[axis]] = True
-            if value is not None:
-                array[row][tuple(slice(size) for size in value.shape)] = value
-        return array.reshape(len(values), *largest), mask
-
-    def _for_training(self, name: str, array: np.ndarray, rng: np.random.Generator) -> tuple[str, np.ndarray]:
-        grid = array.ndim - len(self.model["frame_shape"])
-        if self.flat:
-            array = array.reshape(*array.shape[:grid], -1, *array.shape[grid + 2 :])
-        if self.model["kind"] != "kl":
-            return name, array.astype(np.int32) if self.model["kind"] == "vq" else array
-        mean, log_variance = np.split(array, 2, axis=-1)
-        noise = rng.standard_normal(mean.shape, np.float32)
-        latents = mean + np.exp(0.5 * np.clip(log_variance, -30, 20)) * noise
-        return f"{name.removesuffix('_moments')}_latents", ((latents - self.shift) * self.scale).astype(
-            np.float32
-        )

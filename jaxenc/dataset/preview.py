@@ -1,7 +1,10 @@
 """Tries a job on a few samples, and writes nothing but a picture."""
 
+import contextlib
 import dataclasses
 import math
+import os
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -11,25 +14,30 @@ from jaxenc import records
 from jaxenc.dataset.sheet import Sheet
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.job import tuning
-from jaxenc.job.lane import Chunk, Lane, Skip
+from jaxenc.job.lane import Chunk, Ending, Lane, Skip
 from jaxenc.job.plan import Plan
 from jaxenc.job.planning import codes_of, make_plan
 from jaxenc.job.reading import Reader, Tally
 from jaxenc.job.settings import EncodeSettings, Encoding, require_at_least
 from jaxenc.models.tokenizer import Tokenizer
 from jaxenc.options import option
+from jaxenc.sources.base import Input
 from jaxenc.sources.inputs import expand
 from jaxenc.storage import locations
 from jaxenc.threads import usable_cores
 from jaxenc.transforms.prepare import Codes
 
 _MAX_UNITS = 8
+_GRID = "preview.png"
+_COUNTING_SECONDS = 5
+_TAR_OVERHEAD = 768  # A header and half a block of padding, for each member.
+_RECORD_OVERHEAD, _SHARD_OVERHEAD, _LEAST_SHARD = 90, 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PreviewSettings(EncodeSettings):
     output: str = option("", "Ignored, so that encode's command line works here as it is.")
-    grid: str = option("preview.png", "The PNG file for the originals beside their reconstructions.")
+    grid: str = option(_GRID, "The PNG file for the originals beside their reconstructions.")
     samples: int = option(8, "How many pictures to try.")
 
     def __post_init__(self) -> None:
@@ -40,8 +48,10 @@ class PreviewSettings(EncodeSettings):
 @dataclasses.dataclass
 class Preview:
     tokenizer: Tokenizer
+    grid: str
     fields: dict[str, dict[str, object]]
     skips: list[Skip]
+    failures: list[Ending]
     written: int
     filtered: int
     tried: int
@@ -52,7 +62,10 @@ class Preview:
     codes_used: tuple[int, int] | None
     """Distinct codes, and codes in all."""
     agreement: float | None
-    """Between `fast` and `exact`: the share of equal codes, or the relative error of the moments."""
+    """Between `fast` and `exact`: the share of equal codes, or the relative error of the moments.
+
+    NaN if the precision that wasn't chosen overflows.
+    """
     input_rate: float
     device_rate: float | None
     """Images a second."""
@@ -60,24 +73,33 @@ class Preview:
     """In the whole job, where that can be estimated."""
     images_an_input: float
     bytes_an_input: float
+    shards: int
+
+    def size(self, inputs: int) -> float:
+        """Bytes of output."""
+        shards = self.shards if self.inputs else 0
+        return max(inputs * self.bytes_an_input + shards * _SHARD_OVERHEAD, shards * _LEAST_SHARD)
 
 
 def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
-    sheet, inputs = Sheet(settings.grid), expand(settings.reading.input, settings.reading.input_format)
+    inputs = expand(settings.reading.input, settings.reading.input_format)
+    grid = _outside(settings.grid, inputs)
+    sheet = Sheet(grid)
     encoding, tokenizer = settings.encoding.load()
     codes = codes_of(tokenizer, *encoding.geometry.size)
     plan = make_plan(settings.reading, inputs, encoding, tokenizer, log)
     lane = Lane.of(plan, range(len(plan.units)), inputs, settings.reading, encoding, codes)
     records.serialize({})  # Its import would be taken for the loader's time.
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     chunks = _first_chunks(lane, settings.samples * (64 if settings.reading.where else 4), settings.samples)
-    loading = time.perf_counter() - started
+    loading, computing = time.perf_counter() - started, time.process_time() - cpu_started
+    failures = [chunk.ending for chunk in chunks if chunk.ending and chunk.ending.failure]
     skips = [sample for chunk in chunks for sample in chunk.samples if isinstance(sample, Skip)]
     kept = [sample for chunk in chunks for sample in chunk.samples if not isinstance(sample, Skip)]
     filtered = sum(chunk.filtered for chunk in chunks)
     if not kept:
-        if failure := next((chunk.ending for chunk in chunks if chunk.ending and chunk.ending.failure), None):
-            raise UnitError(f"{failure.input} failed: {failure.failure}")
+        if failures:
+            raise UnitError(f"{failures[0].input} failed: {failures[0].failure}")
         first = f" The first: {skips[0].key}: {skips[0].reason}" if skips else ""
         raise RequestError(
             f"none of the first samples is usable: {filtered} filtered, {len(skips)} skipped.{first}"
@@ -87,17 +109,22 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
         schema.add(sample.signature, 1)
     frames = np.concatenate([chunk.frames for chunk in chunks if chunk.frames is not None])
     originals = frames[:: max(1, len(frames) // settings.samples)][: settings.samples]
-    encoded = tokenizer.encode(originals)
+    encoded, device_rate, on_cpu = _encode_timed(tokenizer, encoding, codes, originals)
     rebuilt = tokenizer.decode(encoded)
     sheet.save([picture for pair in zip(originals, rebuilt, strict=True) for picture in pair], together=2)
-    device_rate, on_cpu = _device_rate(tokenizer, encoding, codes, originals)
     workers, threads = tuning.loader_size(lane, settings.loader_workers, model_on_cpu=on_cpu)
+    # Decoding spreads over the cores, and waiting over the worker processes.
+    lanes = max(1, workers)
+    seconds = computing / min(usable_cores(), lanes * threads) + max(0.0, loading - computing) / lanes
+    stored = sum(len(sample.record) + _RECORD_OVERHEAD for sample in kept)
     read = len(kept) + len(skips) + filtered
     code_bytes = math.prod(codes.shape) * np.dtype(codes.dtype).itemsize
     return Preview(
         tokenizer,
+        grid,
         schema.fields,
         skips,
+        failures,
         written=len(kept),
         filtered=filtered,
         tried=len(originals),
@@ -105,12 +132,28 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
         other_psnr=_psnr_in_other_range(tokenizer, originals),
         codes_used=(len(np.unique(encoded)), encoded.size) if tokenizer.kind == "vq" else None,
         agreement=_agreement(tokenizer, originals, encoded),
-        input_rate=len(frames) / loading * min(usable_cores(), max(1, workers) * threads),
+        input_rate=len(frames) / seconds,
         device_rate=device_rate,
         inputs=_count_inputs(plan, lane),
         images_an_input=len(frames) / read,
-        bytes_an_input=(sum(len(sample.record) for sample in kept) + len(frames) * code_bytes) / read,
+        bytes_an_input=(stored + len(frames) * code_bytes) / read,
+        shards=len(plan.units),
     )
+
+
+def _outside(grid: str, inputs: list[Input]) -> str:
+    """Inside a folder of pictures, the sheet would become one of the job's samples."""
+    path = os.path.realpath(locations.normalise(grid))
+    for input in inputs:
+        is_walked = (
+            input.format == "folder" and not locations.scheme(input.url) and not locations.scheme(grid)
+        )
+        if is_walked and path.startswith(os.path.join(os.path.realpath(input.url), "")):
+            if grid == _GRID:
+                return os.path.join(tempfile.mkdtemp(prefix="jaxenc-"), _GRID)
+            if input.only is None:
+                raise RequestError(f"--grid={grid} is inside the input, and would be encoded with it")
+    return grid
 
 
 def _first_chunks(lane: Lane, inputs_a_unit: int, wanted: int) -> list[Chunk]:
@@ -137,36 +180,47 @@ def _psnr_in_other_range(tokenizer: Tokenizer, originals: np.ndarray) -> float |
     other = dataclasses.replace(
         tokenizer, pixel_range="unit" if tokenizer.pixel_range == "signed" else "signed"
     )
-    return psnr(originals, other.decode(other.encode(originals)))
+    try:
+        return psnr(originals, other.decode(other.encode(originals)))
+    except RequestError:  # It overflows there, so it is no better.
+        return None
 
 
 def _agreement(tokenizer: Tokenizer, originals: np.ndarray, encoded: np.ndarray) -> float | None:
     if tokenizer.autoencoder is None:
         return None
     other = dataclasses.replace(tokenizer, precision="fast" if tokenizer.precision == "exact" else "exact")
-    again = other.encode(originals)
+    try:
+        again = other.encode(originals)
+    except RequestError:
+        return math.nan
     if tokenizer.kind == "vq":
         return float(np.mean(again == encoded))
     return float(np.linalg.norm(again - encoded) / np.linalg.norm(encoded))
 
 
-def _device_rate(
+def _encode_timed(
     tokenizer: Tokenizer, encoding: Encoding, codes: Codes, originals: np.ndarray
-) -> tuple[float | None, bool]:
-    """The job's own step, timed after a warm-up; and whether it runs on a CPU."""
+) -> tuple[np.ndarray, float | None, bool]:
+    """The codes from the job's own step, its images a second once warm, and whether it runs on a CPU."""
     if tokenizer.autoencoder is None:
-        return None, False
+        return originals, None, False
     import jax
 
     from jaxenc.job.mesh import MeshStep
 
     step = MeshStep(tokenizer, encoding.geometry.size, codes.dtype, encoding.batch_size, pod=False)
-    batch = np.resize(originals, step.shape)
-    step.collect(step.submit(batch, True))
+    count = max(3, math.ceil(len(originals) / step.shape[0]))
+    batches = np.resize(originals, (count, *step.shape))
+    results = [step.collect(step.submit(batches[0]))]
     started = time.perf_counter()
-    for submitted in [step.submit(batch, True) for _ in range(2)]:
-        step.collect(submitted)
-    return 2 * len(batch) / (time.perf_counter() - started), jax.default_backend() == "cpu"
+    results += map(step.collect, [step.submit(batch) for batch in batches[1:]])
+    rate = (count - 1) * step.shape[0] / (time.perf_counter() - started)
+    if not all(result.finite.all() for result in results):
+        remedy = "; try --precision=exact" * (tokenizer.precision != "exact")
+        raise RequestError(f"{tokenizer.name} gave non-finite values{remedy}")
+    encoded = np.concatenate([result.codes for result in results])[: len(originals)]
+    return encoded, rate, jax.default_backend() == "cpu"
 
 
 def _count_inputs(plan: Plan, lane: Lane) -> int | None:
@@ -175,11 +229,18 @@ def _count_inputs(plan: Plan, lane: Lane) -> int | None:
     count = sum(unit.size or 0 for unit in plan.units)
     if not unknown:
         return count
-    tally = Tally()
+    spread = unknown[:: 1 + len(unknown) // 100]
+    sizes = locations.in_parallel(locations.size_of, [lane.inputs[unit.input].url for _, unit in spread])
+    deadline, first, passed = time.monotonic() + _COUNTING_SECONDS, 0.0, 0
     try:
-        for _ in Reader(lane.inputs, lane.context).samples(*unknown[0], tally):
-            pass
+        with contextlib.closing(Reader(lane.inputs, lane.context).samples(*unknown[0], Tally())) as samples:
+            for sample in samples:
+                first, passed = first + 1, passed + sample.weight() + _TAR_OVERHEAD * len(sample.members)
+                if time.monotonic() > deadline:
+                    first *= (sizes[0] or 0) / passed
+                    break
     except UnitError:
         return None
-    sizes = [locations.size_of(lane.inputs[unit.input].url) or 1 for _, unit in unknown[:100]]
-    return count + round(tally.count * len(unknown) * sum(sizes) / len(sizes) / sizes[0]) or None
+    known = [size for size in sizes if size]
+    relative = sum(known) / len(known) / sizes[0] if sizes[0] else 1
+    return count + round(first * len(unknown) * relative) if first else None

@@ -3,24 +3,26 @@
 import bisect
 import collections
 import contextlib
+import dataclasses
 import itertools
 import operator
 import os
+import resource
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxenc import records, shards
+from jaxenc.dataset.checks import checked_dataset
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.job.status import read_dataset
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
 
 if TYPE_CHECKING:
     from jaxenc.models.tokenizer import Tokenizer
 
-_OPEN_LOCAL = 128
-_OPEN_REMOTE = 8  # Each is a whole copy on local disk.
+_INDEXED_RECORDS = 8_000_000  # An open shard holds its index in memory.
+_WINDOW_BYTES = 1 << 30
 
 
 def open_dataset(path: str | os.PathLike[str], *, allow_unfinished: bool = False) -> "Dataset":
@@ -29,17 +31,20 @@ def open_dataset(path: str | os.PathLike[str], *, allow_unfinished: bool = False
     With `allow_unfinished`, a job that is still running gives the shards it has finished so far.
     """
     store = Store(path)
-    manifest = read_dataset(store)
-    if not manifest["complete"] and not allow_unfinished:
-        raise RequestError(
-            f"{store.url} is unfinished: {len(manifest['shards'])} of {manifest['units'] or 'its'} shards. "
-            "Run its job again to finish it, or ask for allow_unfinished"
-        )
+    manifest = checked_dataset(store)
     if manifest["job"] and manifest["job"]["command"] != "encode":
         raise RequestError(
             f"{store.url} holds converted samples, not codes; give it to `jaxenc encode` as --input"
         )
-    return Dataset(store, manifest)
+    if not manifest["complete"] and not allow_unfinished:
+        raise RequestError(f"{describe_unfinished(store.url, manifest)}, or pass allow_unfinished=True")
+    # Shards are opened later, perhaps after the program has changed its folder.
+    return Dataset(Store(os.path.abspath(store.url)) if store.is_local else store, manifest)
+
+
+def describe_unfinished(url: str, manifest: dict[str, Any]) -> str:
+    done = f"{len(manifest['shards'])} of {manifest['units'] or 'its'} shards"
+    return f"{url} is unfinished: it has {done}. Run its job again to finish it"
 
 
 class Dataset:
@@ -53,15 +58,24 @@ class Dataset:
         self.manifest = manifest
         """The settings, model, fields, classes, counts and shards: see docs/format.md."""
         self._store = store
-        self._ends = list(itertools.accumulate(shard["written"] for shard in manifest["shards"]))
+        self._starts = [0, *itertools.accumulate(shard["written"] for shard in manifest["shards"])]
         fields = manifest["fields"]
         self._absent = {name: "" if field["type"] == "text" else None for name, field in fields.items()}
         self._floats = [name for name, field in fields.items() if field["type"] == "float"]
+        largest = max((shard["bytes"] for shard in manifest["shards"]), default=0)
+        self._window = None if store.is_local else min(max(4, _WINDOW_BYTES // (largest or 1)), 32)
+        """How many remote shards are mixed at a time. Each open one is a whole copy on local disk."""
         self._forget_files()
 
     def _forget_files(self) -> None:
-        self._process, self._lock = os.getpid(), threading.Lock()
+        # A quarter of the process's limit leaves room for a second dataset, and for all else.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        share = 4096 if limit == resource.RLIM_INFINITY else min(limit // 4, 4096)
+        indexed = max(8, _INDEXED_RECORDS * len(self._starts) // (len(self) or 1))
+        self._most_open = 2 * self._window if self._window else max(1, min(share, indexed))
         self._readers: collections.OrderedDict[int, Any] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._store, self.manifest)
@@ -71,26 +85,23 @@ class Dataset:
         return f"jaxenc.Dataset({len(self)} records, job {str(self.manifest.get('fingerprint'))[:12]})"
 
     def __len__(self) -> int:
-        return self._ends[-1] if self._ends else 0
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"record {index} of {len(self)}")
-        index %= len(self)
-        number = bisect.bisect_right(self._ends, index)
-        if self._process != os.getpid():
-            self._forget_files()
-        try:
-            with self._lock:
-                (record,) = self._reader(number).read([index - (self._ends[number - 1] if number else 0)])
-        except (UnitError, RuntimeError) as error:
-            raise self._damaged(number, error) from None
-        return self._fill(records.parse(record))
+        index, count = operator.index(index), self._starts[-1]
+        if not -count <= index < count:
+            raise IndexError(f"there is no record {index}: the dataset has {count}")
+        index %= count
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._parse(self._read(number, [index - self._starts[number]])[0])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for number in range(len(self._ends)):
-            yield from map(self._fill, map(records.parse, self._records_of(number)))
+        for number, shard in enumerate(self.manifest["shards"]):
+            try:
+                with self._local_path(number) as path:
+                    yield from map(self._parse, shards.read_all(path, shard["written"]))
+            except (UnitError, FileNotFoundError) as error:
+                raise self._damaged(number, error) from None
 
     def tokenizer(
         self, model: str | os.PathLike[str] | None = None, *, config: str | None = None
@@ -99,52 +110,79 @@ class Dataset:
         from jaxenc.models.tokenizer import load_tokenizer
 
         made = self.manifest["model"]
-        if model is None and locations.scheme(made["name"]):
-            raise RequestError(
-                f"the codes were made with {made['name']}; to download that, give it as the model"
-            )
-        if model is None and os.path.isabs(made["name"]) and not os.path.exists(made["name"]):
-            raise RequestError(
-                f"the codes were made with {made['name']}, which isn't here; give its new place as the model"
-            )
-        config = config or (made["config"] if model is None else None)
-        tokenizer = load_tokenizer(model or made["name"], made["pixel_range"], config=config)
+        if made is None:
+            raise RequestError(f"the job in {self._store.url} hasn't started, so it names no model")
+        if config is None and os.path.isabs(made["config"] or "") and "://" not in made["config"]:
+            config = made["config"] if os.path.isfile(made["config"]) else None
+        tokenizer = load_tokenizer(
+            model or _trusted(made["name"]), made["pixel_range"], made["precision"], config=config
+        )
         if tokenizer.weights_hash != made["weights_hash"]:
             raise RequestError(
                 f"{tokenizer.name} isn't the model that made {self._store.url}: its weights' hash is "
                 f"{tokenizer.weights_hash[:12]}, not {made['weights_hash'][:12]}"
             )
-        return tokenizer
+        if made["scale"] is None:
+            return tokenizer
+        return dataclasses.replace(tokenizer, scale=made["scale"], shift=made["shift"])
 
-    def _fill(self, values: dict[str, Any]) -> dict[str, Any]:
-        record: dict[str, Any] = self._absent | values
+    def _parse(self, stored: bytes) -> dict[str, Any]:
+        record: dict[str, Any] = self._absent | records.parse(stored)
         for name in self._floats:  # JSON's 1 beside its 0.5.
             if type(record[name]) is int:
                 record[name] = float(record[name])
         return record
 
-    def _local_path(self, number: int) -> contextlib.AbstractContextManager[str]:
-        name = self.manifest["shards"][number]["file"]
-        if "/" in name:
-            raise RequestError(f"{self._store.url} is damaged: its manifest names the shard {name!r}")
-        return streams.local_path(self._store.path(name), streams.Access())
+    def _read_many(self, indices: Sequence[int]) -> list[bytes]:
+        """Unparsed records. Each shard is visited once, in the order in which `indices` reach them."""
+        places = collections.defaultdict(list)
+        for place, index in enumerate(indices):
+            places[bisect.bisect_right(self._starts, index) - 1].append(place)
+        found = [b""] * len(indices)
+        for number, wanted in places.items():
+            rows = [indices[place] - self._starts[number] for place in wanted]
+            for place, stored in zip(wanted, self._read(number, rows), strict=True):
+                found[place] = stored
+        return found
+
+    def _read(self, number: int, rows: list[int]) -> list[bytes]:
+        if self._process != os.getpid():
+            self._forget_files()
+        with self._lock:
+            try:
+                return list(self._reader(number).read(rows))
+            except (UnitError, RuntimeError, FileNotFoundError) as error:
+                self._readers.pop(number, None)  # After a failure it would fail for sound records too.
+                raise self._damaged(number, error) from None
 
     def _reader(self, number: int) -> Any:
         if number not in self._readers:
-            if len(self._readers) >= (_OPEN_LOCAL if self._store.is_local else _OPEN_REMOTE):
+            if len(self._readers) >= self._most_open:
                 self._readers.popitem(last=False)[1].close()
             with self._local_path(number) as path:
                 self._readers[number] = shards.open_reader(path, self.manifest["shards"][number]["written"])
         self._readers.move_to_end(number)
         return self._readers[number]
 
-    def _records_of(self, number: int) -> Iterator[bytes]:
-        try:
-            with self._local_path(number) as path:
-                yield from shards.read_all(path, self.manifest["shards"][number]["written"])
-        except UnitError as error:
-            raise self._damaged(number, error) from None
+    def _local_path(self, number: int) -> contextlib.AbstractContextManager[str]:
+        return streams.local_path(self._store.path(self.manifest["shards"][number]["file"]), streams.Access())
 
     def _damaged(self, number: int, error: Exception) -> OSError:
         path = self._store.path(self.manifest["shards"][number]["file"])
-        return OSError(f"{path}: {error}. `jaxenc verify` checks the whole dataset")
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+        return OSError(f"{path}: {cause}. `jaxenc verify` checks the whole dataset")
+
+
+def _trusted(name: str) -> str:
+    """A manifest may name a preset, a Hub id, or a file or folder here. It may not choose a server."""
+    from jaxenc.models.presets import preset_at
+
+    again = "as the model (--model on the command line)"
+    if "://" in name.removeprefix("hf://") or locations.scheme(name) == "pipe":
+        if preset_at(name) is None:
+            raise RequestError(f"the codes were made with {name}; if you trust that address, give it {again}")
+        return name
+    path = os.path.expanduser(name)
+    if (os.path.isabs(path) or os.path.lexists(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise RequestError(f"the codes were made with {name}, which isn't here; give its new place {again}")
+    return name

@@ -2,11 +2,13 @@
 
 import io
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from jaxenc.dataset.checks import require_writable
 from jaxenc.errors import RequestError
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
@@ -34,8 +36,11 @@ class Sheet:
         if not self._name.lower().endswith(".png"):
             raise RequestError(f"--grid={url}: give a file name that ends in .png")
         self._store = Store(folder or slash or ".")
-        if not is_ours(self._store.read(self._name) or _SIGNATURE):
-            raise RequestError(f"--grid={url}: that file exists, and jaxenc didn't make it")
+        require_writable(self._store)
+        if os.path.isdir(self._store.path(self._name)) or not is_ours(
+            self._store.read(self._name) or _SIGNATURE
+        ):
+            raise RequestError(f"--grid={url}: that exists, and jaxenc didn't make it; choose another name")
 
     def save(self, pictures: Sequence[np.ndarray], *, together: int = 1) -> None:
         """Pictures of one size, in rows. Each run of `together` stays in one row."""

@@ -1,64 +1,121 @@
 """Reads every record of a dataset, and holds each shard against the manifest and its receipt."""
 
 import dataclasses
-from typing import Any
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jaxenc import records, shards
+from jaxenc.dataset.checks import checked_dataset
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.job import receipts
-from jaxenc.job.plan import read_plan
-from jaxenc.job.status import read_dataset
-from jaxenc.manifest import PROGRESS
+from jaxenc.job.finishing import describe_dataset
+from jaxenc.job.plan import Plan, read_plan
+from jaxenc.job.progress import Progress
+from jaxenc.manifest import MANIFEST
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store
 from jaxenc.threads import ordered_map, usable_cores
+
+_LINE_SECONDS = 30
+_DESCRIPTION = ("fingerprint", "model", "written", "filtered", "skipped", "fields", "classes")
+
+
+class Damage(NamedTuple):
+    shard: dict[str, Any]
+    """Its entry in the manifest."""
+    problem: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     dataset: dict[str, Any]
-    damaged: list[tuple[dict[str, Any], str]]
-    """Each damaged shard's entry in the manifest, and what is wrong with it."""
+    damaged: list[Damage]
     inconsistencies: list[str]
-    """What is wrong with the files that describe the whole."""
+    """What is wrong with the files that describe the shards."""
+    plan: Plan | None
+    """Without it the job can't be resumed, so nothing can be redone."""
 
 
-def verify(store: Store) -> Verdict:
-    dataset, has_receipts = read_dataset(store), read_plan(store) is not None
-    listed = dataset["shards"]
-    problems = ordered_map(lambda shard: _problem(store, shard, has_receipts), listed, min(8, usable_cores()))
-    damaged = [(shard, problem) for shard, problem in zip(listed, problems, strict=True) if problem]
-    inconsistencies = [
+def verify(store: Store, log: Callable[[str], None]) -> Verdict:
+    plan = read_plan(store)
+    dataset, inconsistencies = _described(store, plan) if plan else (checked_dataset(store), [])
+    listed, damaged = dataset["shards"], []
+    owners = {shard["sha256"]: shard["file"] for shard in listed}
+    problems = ordered_map(lambda shard: _problem(store, shard, owners), listed, min(8, usable_cores()))
+    next_line = time.monotonic() + _LINE_SECONDS
+    for done, (shard, problem) in enumerate(zip(listed, problems, strict=True), 1):
+        if problem:
+            damaged.append(Damage(shard, problem))
+        if time.monotonic() > next_line:
+            next_line = time.monotonic() + _LINE_SECONDS
+            log(f"Read {done:,} of {len(listed):,} shards; {len(damaged):,} damaged.")
+    inconsistencies += [
         f"the manifest says {dataset[name]} were {name}, and its shards {total}"
         for name in ("written", "filtered", "skipped")
         if (total := sum(shard[name] for shard in listed)) != dataset[name]
     ]
-    if dataset["complete"] and dataset["job"]["command"] == "encode":
-        try:
-            lengths = store.read_json("dataset_info.json")["splits"][0]["shardLengths"]
-            readable = store.read_json("features.json") and lengths == [str(s["written"]) for s in listed]
-        except (RequestError, LookupError, TypeError):
-            readable = False
-        if not readable:
-            inconsistencies.append(
-                "the TFDS metadata (dataset_info.json, features.json) doesn't match the shards"
-            )
-    return Verdict(dataset, damaged, inconsistencies)
+    if dataset["complete"] and dataset["job"]["command"] == "encode" and not _tfds_agrees(store, listed):
+        inconsistencies.append("dataset_info.json or features.json, which TFDS reads, is missing or wrong")
+    return Verdict(dataset, damaged, inconsistencies, plan)
 
 
-def _problem(store: Store, shard: dict[str, Any], has_receipts: bool) -> str | None:
+def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
+    """Shards are held against their receipts, so that a damaged manifest can't condemn a sound one."""
+    found = (receipts.read_receipt(store, unit) for unit in Progress(store, plan).load().finished)
+    issued = describe_dataset(plan, {receipt.unit: receipt for receipt in found if receipt})
+    issued |= {"complete": False, "units": len(plan.units)}
+    if store.read(MANIFEST) is None:
+        return issued, []
+    try:
+        stated = checked_dataset(store)
+    except RequestError:
+        stated = issued
+    if not stated["complete"]:
+        return issued, [f"{store.path(MANIFEST)} can't be read"]
+    by_unit, faults = {shard["unit"]: shard for shard in issued["shards"]}, []
+    for shard in stated["shards"]:
+        receipt = by_unit.setdefault(shard["unit"], shard)
+        if receipt is shard:
+            faults.append(f"{store.path(shard['file'])}: its receipt is missing or unreadable")
+        elif differing := [name for name in shard if shard[name] != receipt.get(name, shard[name])]:
+            faults.append(f"{store.path(shard['file'])}: manifest and receipt differ in {differing[0]}")
+    differing = [name for name in _DESCRIPTION if stated.get(name) != issued[name]]
+    if [shard["unit"] for shard in stated["shards"]] != list(range(len(plan.units))):
+        differing.append("its list of shards")
+    if differing and not faults:
+        faults.append(f"{store.path(MANIFEST)} differs from the job's receipts in {', '.join(differing)}")
+    listed = [by_unit[unit] for unit in sorted(by_unit)]
+    totals = {name: sum(shard[name] for shard in listed) for name in ("written", "filtered", "skipped")}
+    return issued | totals | {"complete": True, "shards": listed}, faults
+
+
+def _tfds_agrees(store: Store, listed: list[dict[str, Any]]) -> bool:
+    try:
+        lengths = store.read_json("dataset_info.json")["splits"][0]["shardLengths"]
+        return bool(store.read_json("features.json")) and lengths == [str(s["written"]) for s in listed]
+    except (RequestError, LookupError, TypeError):
+        return False
+
+
+def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str]) -> str | None:
     if shard["read"] != shard["written"] + shard["filtered"] + shard["skipped"]:
         return f"its input held {shard['read']} samples, which its counts don't add up to"
-    if has_receipts:
-        receipt = receipts.read_receipt(store, shard["unit"])
-        if receipt is None or any(getattr(receipt, name) != shard[name] for name in shard if name != "file"):
-            return "its receipt is missing, or says otherwise than the manifest"
-    listed = (store.read(shard["skips"]) or b"").count(b"\n") if shard["skips"] else 0
-    if listed != shard["skipped"]:
-        return f"its skip list has {listed} entries, not {shard['skipped']}"
+    skips = (store.read(shard["skips"]) or b"") if shard["skips"] else b""
+    if (entries := skips.count(b"\n")) != shard["skipped"]:
+        return f"its skip list has {entries} entries, not {shard['skipped']}"
+    if skips and not shard["skips"].endswith(f"-{hashlib.sha256(skips).hexdigest()[:8]}.jsonl"):
+        return f"its skip list, {shard['skips']}, has changed"
     try:
         with streams.local_path(store.path(shard["file"]), streams.Access()) as path:
-            if receipts.file_checksum(path) != shard["sha256"]:
+            size, checksum = os.path.getsize(path), receipts.file_checksum(path)
+            if checksum != shard["sha256"]:
+                if checksum in owners:
+                    return f"it holds the bytes of {owners[checksum]}"
+                if size != shard["bytes"]:
+                    return f"it has {size:,} bytes, not {shard['bytes']:,}"
                 return "its checksum differs from the one on file"
             for record in shards.read_all(path, shard["written"]):
                 records.parse(record)
@@ -66,17 +123,18 @@ def _problem(store: Store, shard: dict[str, Any], has_receipts: bool) -> str | N
         return "it is missing"
     except (UnitError, ValueError, LookupError) as error:
         return describe(error)
+    except OSError as error:
+        if isinstance(error, PermissionError) or not store.is_local:
+            raise  # That says nothing of the shard, which --redo would delete.
+        return describe(error)
     return None
 
 
 def mark_for_redo(store: Store, verdict: Verdict) -> None:
     """The job's next run does the damaged shards again, and writes the metadata anew."""
-    plan = read_plan(store)
-    if plan is None:
-        raise RequestError(
-            f"{store.url} has no {PROGRESS} folder, so its job can't be resumed to redo shards"
-        )
-    receipts.reopen(store, [(shard["unit"], plan.shard_name(shard["unit"])) for shard, _ in verdict.damaged])
-    for shard, _ in verdict.damaged:
-        if str(shard["skips"]).removeprefix(f"{receipts.SKIPPED}/") in store.names(receipts.SKIPPED):
-            store.remove(shard["skips"])
+    assert verdict.plan is not None
+    listed = [damage.shard for damage in verdict.damaged]
+    receipts.reopen(store, [(shard["unit"], verdict.plan.shard_name(shard["unit"])) for shard in listed])
+    lists = {f"{receipts.SKIPPED}/{name}" for name in store.names(receipts.SKIPPED)}
+    for name in lists.intersection(shard["skips"] for shard in listed):
+        store.remove(name)

@@ -5,19 +5,21 @@ from typing import Any
 import h5py
 import numpy as np
 
-from jaxenc import records
-from jaxenc.dataset.exports.part import Part, npy_bytes
+from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
+from jaxenc.errors import RequestError
 
 _SCALARS = {"int": np.int64, "float": np.float64, "bool": np.bool_}
 _CHUNK_BYTES = 1 << 16
+_COMPANIONS = ("present", "index_list")
 
 
 def write(part: Part, path: str) -> None:
     main, model, fields = part.main_codes, part.manifest["model"], part.fields
     frame_axes = len(model["view_shape"]) + len(model["frame_shape"])
-    is_video = main is not None and len(fields[main]["shape"]) > frame_axes
-    usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", "label": "cls_id"}
-    names = part.names(usual, reserved=("start_index_list",))
+    is_video = main is not None and len(fields[main].get("shape", ())) > frame_axes
+    usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", part.label: "cls_id"}
+    beside = [f"{name}_{end}" for name in ("start", *part.names(usual).values()) for end in _COMPANIONS]
+    names = part.names(usual, reserved=beside)
     with h5py.File(path, "w", locking=False) as file:
         for group in part.groups():
             for name, new in names.items():
@@ -40,7 +42,12 @@ def _append_field(file: h5py.File, part: Part, name: str, new: str, values: list
     kind, shape = field["type"], field.get("shape", ())
     if kind in _SCALARS:
         absent, dtype = (-1, np.int32) if new == "cls_id" and kind == "int" else (0, _SCALARS[kind])
-        _append(file, new, np.array([absent if value is None else value for value in values], dtype))
+        try:
+            _append(file, new, np.array([absent if value is None else value for value in values], dtype))
+        except OverflowError:
+            raise RequestError(
+                f"{name} overflows cls_id's int32; export to a new --output with --rename={name}={name}"
+            ) from None
     elif kind == "tensor" and None not in shape[1:]:
         blank = np.zeros([size or 0 for size in shape], field["dtype"])
         arrays = [part.widened(name, blank if value is None else value, np.int32) for value in values]
@@ -52,8 +59,8 @@ def _append_field(file: h5py.File, part: Part, name: str, new: str, values: list
         blobs = [b"" if value is None else value if kind == "bytes" else npy_bytes(value) for value in values]
         _append_joined(file, new, f"{new}_index_list", [np.frombuffer(blob, np.uint8) for blob in blobs])
     else:
-        texts = values if kind == "text" else [records.to_json(value).text for value in values]
-        encoded = [text.replace("\0", "\ufffd").encode(errors="backslashreplace") for text in texts]
+        texts = values if kind == "text" else map(json_text, values)
+        encoded = [text.replace("\0", "\ufffd").encode() for text in texts]
         _append(file, new, np.array(encoded, h5py.string_dtype()))
 
 

@@ -5,32 +5,37 @@ published last, and so marks its records as done.
 """
 
 import os
+from typing import Any
 
 import numpy as np
 
-from jaxenc import records
-from jaxenc.dataset.exports.part import Part, npy_bytes
+from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
 
 
 def write(part: Part, path: str) -> None:
     model, main = part.manifest["model"], part.main_codes
     prefix = f"imagenet{model['frame_shape'][0] * model['stride']}"
-    names = part.names({main: "codes", "label": "labels"})
-    roles = {name: field.get("role") for name, field in part.fields.items()}
-    views = int(np.prod(model["view_shape"]))
-    with open(path, "w", encoding="utf-8", errors="backslashreplace") as rest:
+    names = part.names({main: "codes", part.label: "labels"}, reserved=["record_number"])
+    with open(path, "w", encoding="utf-8") as rest:
         for number, record in zip(part.numbers, part.records, strict=True):
-            if isinstance(record.get("label"), int):
-                record["label"] = np.array([record["label"]], np.int64)
-            arrays = {name: value for name, value in record.items() if isinstance(value, np.ndarray)}
-            for name, array in arrays.items():
-                if roles[name] == "codes":
-                    array = part.widened(name, array, np.int64).reshape(
-                        1, views, -1, *model["frame_shape"][2:]
-                    )
-                _put(part, f"{prefix}_{names[name]}/{number}.npy", npy_bytes(array))
-            others = {name: value for name, value in record.items() if name not in arrays}
-            rest.write(records.to_json(others | {"record_number": number}).text + "\n")
+            others: dict[str, object] = {"record_number": number}
+            for name, value in record.items():
+                if name == part.label and value is not None:
+                    value = np.array([value], np.int64)
+                elif part.fields[name].get("role") == "codes" and value is not None:
+                    value = _flat(part.widened(name, value, np.int64), model)
+                if isinstance(value, np.ndarray):
+                    _put(part, f"{prefix}_{names[name]}/{number}.npy", npy_bytes(value))
+                elif name != part.label and part.fields[name]["type"] != "tensor":
+                    others[names[name]] = value
+            rest.write(json_text(others) + "\n")
+
+
+def _flat(codes: np.ndarray, model: dict[str, Any]) -> np.ndarray:
+    """`[1, views, tokens]`. A clip keeps its frames before the tokens, and moments their channels after."""
+    codes = codes if model["view_shape"] else codes[None]
+    grid = codes.ndim - len(model["frame_shape"])
+    return codes.reshape(1, *codes.shape[:grid], -1, *codes.shape[grid + 2 :])
 
 
 def _put(part: Part, name: str, data: bytes) -> None:

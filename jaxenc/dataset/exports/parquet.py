@@ -1,13 +1,13 @@
 """zstd parquet, as dalle-mini reads it: `caption`, and `encoding`, a flat list of codes."""
 
+import math
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from jaxenc import records
-from jaxenc.dataset.exports.part import Part
+from jaxenc.dataset.exports.part import Part, json_text
 
 _TYPES = {
     "text": pa.string(),
@@ -16,12 +16,14 @@ _TYPES = {
     "bool": pa.bool_(),
     "bytes": pa.binary(),
 }
+_NUMPY = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bBhHiIqQfd"}
 
 
 def write(part: Part, path: str) -> None:
-    fields = {"caption": {"type": "text"}} | part.fields
-    names = {name: "encoding_" if name == "encoding" and part.main_codes else name for name in fields}
-    names |= {part.main_codes: "encoding"} if part.main_codes else {}
+    fields = dict(part.fields)
+    names = part.names({part.main_codes: "encoding"}, verbatim=True)
+    if "caption" not in (*fields, *names.values()):  # dalle-mini needs the column, even if it is empty.
+        fields["caption"], names["caption"] = {"type": "text"}, "caption"
     schema = pa.schema([(names[name], _type(part, name, field)) for name, field in fields.items()])
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for group in part.groups():
@@ -34,7 +36,7 @@ def write(part: Part, path: str) -> None:
 
 def _type(part: Part, name: str, field: dict[str, Any]) -> pa.DataType:
     """Codes are flat lists, other arrays nested ones, and JSON is its text."""
-    if field["type"] != "tensor" or "complex" in field["dtype"]:
+    if field["type"] != "tensor" or field["dtype"].startswith(("complex", "float128")):
         return _TYPES.get(field["type"], pa.string())
     dtype = part.widened(name, np.zeros(0, field["dtype"]), np.int32).dtype
     kind = pa.from_numpy_dtype(np.float32 if dtype == np.float16 else dtype)
@@ -47,8 +49,29 @@ def _column(values: list[Any], field: dict[str, Any], kind: pa.DataType) -> pa.A
     if field["type"] in _TYPES:
         return pa.array(values, kind)
     if kind == pa.string():
-        return pa.array([None if value is None else records.to_json(value).text for value in values], kind)
+        return pa.array([None if value is None else json_text(value) for value in values], kind)
     if field.get("role") == "codes":
-        dtype = kind.value_type.to_pandas_dtype()
-        return pa.array([None if value is None else value.astype(dtype).ravel() for value in values], kind)
-    return pa.array([None if value is None else value.tolist() for value in values], kind)
+        values = [None if value is None else value.ravel() for value in values]
+    return _nested(values, kind)
+
+
+def _nested(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """Lists of lists, built from their offsets: `tolist` would make an object of every number."""
+    if not pa.types.is_list(kind):
+        return pa.array([None if value is None else value.item() for value in values], kind)
+    arrays, depth = [value for value in values if value is not None], 0
+    if not arrays:
+        return pa.nulls(len(values), kind)
+    while pa.types.is_list(kind):
+        kind, depth = kind.value_type, depth + 1
+    column = pa.array(np.concatenate([array.ravel() for array in arrays]).astype(_NUMPY[kind]))
+    for axis in range(depth - 1, 0, -1):
+        sizes = np.repeat([a.shape[axis] for a in arrays], [math.prod(a.shape[:axis]) for a in arrays])
+        column = pa.ListArray.from_arrays(_offsets(sizes), column)
+    absent = pa.array([value is None for value in values])
+    sizes = np.array([0 if value is None else len(value) for value in values])
+    return pa.ListArray.from_arrays(_offsets(sizes), column, mask=absent)
+
+
+def _offsets(sizes: np.ndarray) -> pa.Array:
+    return pa.array(np.concatenate([[0], np.cumsum(sizes)]), pa.int32())

@@ -3,12 +3,13 @@
 import dataclasses
 import io
 import itertools
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxenc import records
+from jaxenc.dataset.checks import safe_names
 from jaxenc.sample import MASK_NAMES
 from jaxenc.storage.store import Store
 
@@ -24,10 +25,12 @@ class Part:
     """Their positions in the export."""
     records: Iterator[dict[str, Any]]
     store: Store
+    renamed: Mapping[str, str]
+    """The names that the user chose for fields."""
 
     @property
     def fields(self) -> dict[str, dict[str, Any]]:
-        return dict(self.manifest["fields"])
+        return self.manifest["fields"]  # type: ignore[no-any-return]
 
     @property
     def main_codes(self) -> str | None:
@@ -48,17 +51,28 @@ class Part:
         ]
         return names[0] if len(names) == 1 else None
 
-    def names(self, usual: Mapping[str | None, str], *, reserved: tuple[str, ...] = ()) -> dict[str, str]:
-        """Each field's exported name: the trainer's where it has one. All differ, and hold no slash."""
-        chosen = {name: new for name, new in usual.items() if name in self.fields}
+    @property
+    def label(self) -> str | None:
+        """`label`, unless that is a word, a score or a mask."""
+        return "label" if self.fields.get("label", {}).get("type") == "int" else None
+
+    def names(
+        self, usual: Mapping[str | None, str], *, reserved: Collection[str] = (), verbatim: bool = False
+    ) -> dict[str, str]:
+        """Each field's exported name: the user's, else the trainer's, else its own. All differ.
+
+        Unless `verbatim`, they are fit to be part of a file name.
+        """
+        chosen = {
+            name: new
+            for name, new in usual.items()
+            if name and name in self.fields and new not in self.renamed.values()
+        }
+        chosen |= self.renamed
         taken = {*chosen.values(), *reserved}
-        for name in self.fields:
-            if name not in chosen:
-                new = re.sub(r"[^\w-]", "_", name) or "_"
-                while new.lower() in taken:
-                    new += "_"
-                chosen[name] = new
-                taken.add(new.lower())
+        if verbatim:
+            chosen |= {name: name for name in self.fields if name not in chosen and name not in taken}
+        chosen |= safe_names((name for name in self.fields if name not in chosen), {*taken, *chosen.values()})
         return {name: chosen[name] for name in self.fields}
 
     def widened(self, name: str, array: np.ndarray, dtype: type) -> np.ndarray:
@@ -69,9 +83,15 @@ class Part:
 
     def groups(self) -> Iterator[list[dict[str, Any]]]:
         """The records, a few megabytes at a time."""
-        size = self.manifest["written"] * _GROUP_BYTES // sum(s["bytes"] for s in self.manifest["shards"])
+        stored = sum(shard["bytes"] for shard in self.manifest["shards"])
+        size = self.manifest["written"] * _GROUP_BYTES // (stored or 1)
         while group := list(itertools.islice(self.records, min(max(1, size), 10_000))):
             yield group
+
+
+def json_text(value: Any) -> str:
+    """Half of a surrogate pair, which JSON allows and UTF-8 doesn't, stays escaped."""
+    return records.to_json(value).text.encode(errors="backslashreplace").decode()
 
 
 def npy_bytes(array: np.ndarray) -> bytes:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc import records
-from jaxenc.dataset.exports.part import Part, npy_bytes
+from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
 
 
 def write(part: Part, path: str) -> None:
-    names = part.names({part.main_codes: "indices", part.segmentation: "segmasks", "label": "cls_id"})
+    names = part.names({part.main_codes: "indices", part.segmentation: "segmasks", part.label: "cls_id"})
     kinds = {name: field["type"] for name, field in part.fields.items()}
     with tarfile.open(path, "w") as archive:
         for number, record in zip(part.numbers, part.records, strict=True):
@@ -34,4 +33,4 @@ def _member(value: Any, kind: str) -> tuple[str, bytes]:
         return "bytes", value
     if kind in ("text", "int"):
         return "txt" if kind == "text" else "cls", str(value).encode()
-    return "json", records.to_json(value).text.encode(errors="backslashreplace")
+    return "json", json_text(value).encode()

@@ -1,0 +1,74 @@
+"""Datasets get shared, so nothing that one says is trusted to be a file name, or even well formed."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jaxenc.errors import RequestError
+from jaxenc.job.status import read_dataset
+from jaxenc.storage.store import Store
+
+_SHARD = re.compile(r"jaxenc-train\.array_record-\d+-of-\d+")
+_SKIPS = re.compile(r"skipped/\d+-[0-9a-f]+\.jsonl")
+_COUNTS = ("written", "filtered", "skipped")
+_NAME_LENGTH = 48  # Characters, of up to four bytes each, in a file name of at most 255.
+
+
+def checked_dataset(store: Store) -> dict[str, Any]:
+    """`read_dataset`, refusing what would lead a reader astray."""
+    if store.is_local and not os.path.isdir(store.url):
+        found = "is a file" if os.path.exists(store.url) else "doesn't exist"
+        raise RequestError(f"{store.url} {found}; give the folder that `jaxenc encode` wrote")
+    try:
+        dataset = read_dataset(store)
+        fault = _fault(dataset)
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        fault = f"is malformed ({error!r})"
+    if fault:
+        raise RequestError(f"{store.url} is damaged: its manifest {fault}")
+    return dataset
+
+
+def _fault(dataset: dict[str, Any]) -> str | None:
+    numbers = [dataset[name] for name in _COUNTS]
+    for shard in dataset["shards"]:
+        if not _SHARD.fullmatch(shard["file"]):
+            return f"names the shard {shard['file']!r}"
+        if shard["skips"] is not None and not _SKIPS.fullmatch(shard["skips"]):
+            return f"names the skip list {shard['skips']!r}"
+        numbers += (shard[name] for name in (*_COUNTS, "unit", "read", "bytes"))
+    numbers += (field["count"] for field in dataset["fields"].values())
+    if dataset["job"] and dataset["job"]["command"] == "encode":
+        model = dataset["model"]
+        numbers += (model["stride"], *model["frame_shape"], *model["view_shape"])
+    wrong = [number for number in numbers if not isinstance(number, int) or number < 0]
+    return f"has {wrong[0]!r} for a number" if wrong else None
+
+
+def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
+    """For each field, a piece of a file name. They differ from each other and from `taken`, in any case."""
+    used, chosen = {name.lower() for name in taken}, {}
+    # A name that needs no change keeps it.
+    for name in sorted(names, key=lambda name: _cleaned(name) != name):
+        new = _cleaned(name)
+        while new.lower() in used:
+            new += "_"
+        chosen[name] = new
+        used.add(new.lower())
+    return chosen
+
+
+def _cleaned(name: str) -> str:
+    # The webdataset library doesn't decode a field that starts with underscores.
+    return re.sub(r"[^\w-]", "_", name).lstrip("_")[:_NAME_LENGTH] or "field"
+
+
+def require_writable(store: Store) -> None:
+    """A bucket shows whether it can be written only when it is."""
+    if store.is_local:
+        nearest = os.path.abspath(store.url)
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+            raise RequestError(f"can't write to {store.url}: {nearest} isn't a writable folder")

@@ -1,0 +1,136 @@
+"""`jaxenc decode`, of datasets and of .npy files."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from making import noise, npy, png, write
+from PIL import Image
+
+import jaxenc
+from jaxenc.dataset import decode, reader
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return jaxenc.load_tokenizer("tiny")
+
+
+@pytest.fixture
+def compiled_once(tiny, monkeypatch):
+    monkeypatch.setattr(decode, "load_tokenizer", lambda *_, **__: tiny)
+    monkeypatch.setattr(reader.Dataset, "tokenizer", lambda *_, **__: tiny)
+
+
+def pictures(folder="png"):
+    return {path.stem: np.asarray(Image.open(path)) for path in sorted(Path(folder).iterdir())}
+
+
+def test_images_with_a_limit_and_a_grid(cli, images, tiny):
+    cli("decode", f"--input={images}", "--output=png", "--limit=5", "--grid=new/grid.png")
+    wanted = {f"{n:06d}": tiny.decode(jaxenc.open_dataset(images)[n]["image_codes"]) for n in range(5)}
+    np.testing.assert_equal(pictures(), wanted)
+    grid = pictures("new")["grid"]
+    assert grid.shape == (2 * 36 - 4, 3 * 36 - 4, 3)
+    np.testing.assert_array_equal(grid[36:68, 36:68], wanted["000004"])
+
+
+def test_clips_frame_by_frame(cli, clips, tiny, compiled_once):
+    cli("decode", f"--input={clips}", "--output=png", "--limit=2")
+    frames = [tiny.decode(record["video_codes"]) for record in jaxenc.open_dataset(clips)][:2]
+    wanted = {f"{n:06d}_frame{i:03d}": frame for n, clip in enumerate(frames) for i, frame in enumerate(clip)}
+    np.testing.assert_equal(pictures(), wanted)
+
+
+def test_moments_and_latents(cli, moments):
+    dataset = jaxenc.open_dataset(moments)
+    stored = dataset[0]["image_moments"]
+    wanted = dataset.tokenizer().decode(stored)
+    cli("decode", f"--input={moments}", "--output=png", "--limit=1")
+    np.testing.assert_equal(pictures(), {"000000_view000": wanted[0], "000000_view001": wanted[1]})
+    np.save("latents.npy", stored[..., :6])
+    np.save("overflowed.npy", np.stack([stored[0], stored[1] * np.inf]))
+    model = f"--model={dataset.manifest['model']['name']}"
+    cli("decode", "--input=latents.npy", "--output=z", model)
+    np.testing.assert_equal(pictures("z"), {"000000": wanted[0], "000001": wanted[1]})
+    assert (
+        "record 1: The latents hold"
+        in cli("decode", "--input=overflowed.npy", "--output=y", model, exit=2).err
+    )
+    assert "needs a codebook" in cli("decode", f"--input={moments}", "--output=y", "--mask_id=3", exit=2).err
+    assert not os.path.exists("y")
+
+
+def test_awkward_keys_and_names_stay_inside_and_apart(cli, awkward):
+    for _ in range(2):
+        cli("decode", f"--input={awkward}", "--output=a/b/png", "--grid=a/b/png/grid.png")
+    found = pictures("a/b/png")
+    assert len([path for path in Path().rglob("*") if path.is_file()]) == len(found) == 11
+    del found["grid"]
+    assert {picture.tobytes() for picture in found.values()} == {noise(n, 8, 8).tobytes() for n in range(10)}
+
+
+def test_flat_codes_and_a_mask_id(cli, tiny, compiled_once):
+    codes = np.random.default_rng(0).integers(1024, size=(2, 16))
+    codes[1, :5] = 1024
+    np.save("flat.npy", codes)
+    flags = ("--input=flat.npy", "--model=tiny", "--output=png", "--resolution=32")
+    refusal = cli("decode", *flags, exit=2).err
+    assert "flat.npy, record 1: Code 1024 is out of range" in refusal
+    assert "--mask_id" in refusal
+    assert "can't be decoded as 1024" in cli("decode", *flags, "--mask_id=1024", "--mask_as=1024", exit=2).err
+    assert "Code 1024" in cli("decode", *flags, "--mask_id=-1", exit=2).err
+    assert not os.path.exists("png")
+    for extra, code in (((), 0), (("--mask_as=7",), 7)):
+        cli("decode", *flags, "--mask_id=1024", *extra)
+        wanted = tiny.decode(np.where(codes == 1024, code, codes), (4, 4))
+        np.testing.assert_equal(list(pictures().values()), list(wanted))
+
+
+@pytest.mark.parametrize(
+    ("shape", "resolution", "found"),
+    [
+        ((4, 4), None, ((), (4, 4))),
+        ((3, 5, 16, 16), None, ((3, 5), (16, 16))),
+        ((1024, 1024), None, ((1024,), (32, 32))),
+        ((3, 256), None, ((3,), (16, 16))),
+        ((1, 10, 256), None, ((1, 10), (16, 16))),
+        ((3, 32, 64), None, None),
+        ((3, 32, 64), "256x512", ((3,), (32, 64))),
+        ((3, 24), "32x48", ((3,), (4, 6))),
+        ((3, 257), None, None),
+        ((), None, None),
+    ],
+)
+def test_the_grid_is_found_or_asked_for(tiny, shape, resolution, found):
+    assert decode._grid_of(shape, tiny, resolution) == found
+
+
+def test_wrong_requests_write_nothing(cli, views, compiled_once):
+    write({"mine/000000.png": png(0), "text.npy": "no array", "cut.npy": npy(np.zeros((9, 4, 4), int))[:200]})
+    for name, array in {
+        "odd": np.zeros((3, 5), int),
+        "real": np.zeros((4, 4)),
+        "pickle": np.array([{}]),
+    }.items():
+        np.save(name, array)
+    before = sorted(Path().rglob("*"))
+    causes = {
+        "--output=mine": "already holds other files",
+        "--output=text.npy": "isn't a writable folder",
+        "--grid=mine/000000.png": "jaxenc didn't make it",
+        "--grid=grid.jpg": "ends in .png",
+        "--limit=0": "at least 1",
+        "--resolution=64": "knows its own",
+        "--input=odd.npy": "give --model",
+        "--input=odd.npy --model=tiny": "give --resolution",
+        "--input=odd.npy --model=tiny --resolution=30": "multiples of 8",
+        "--input=real.npy --model=tiny": "must be integers",
+        **{f"--input={name}.npy --model=tiny": "as an array" for name in ("text", "cut", "pickle", "absent")},
+    }
+    for flags, cause in causes.items():
+        assert cause in cli("decode", f"--input={views}", "--output=png", *flags.split(), exit=2).err
+    assert "--output, --grid or both" in cli("decode", f"--input={views}", exit=2).err
+    assert sorted(Path().rglob("*")) == before
+    assert Path("mine/000000.png").read_bytes() == png(0)
