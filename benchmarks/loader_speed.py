@@ -3,7 +3,8 @@
     python benchmarks/loader_speed.py --photos=FOLDER [--rows shards photos main workers]
 
 FOLDER holds full-size JPEG photographs. The sides of a row take turns, so that a noisy machine slows
-them alike, and each figure is the median of the rounds. It needs the `test` extra.
+them alike, and each figure is the median of the rounds. It needs the `test` extra, and 5 GB
+of temporary space.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import functools
 import io
 import itertools
 import json
-import shutil
 import statistics
 import sys
 import tempfile
@@ -87,14 +87,13 @@ def loading(inputs: list[str], *more: str) -> Side:
     return lambda: sum(counts(lane, 0))
 
 
-def encode(inputs: list[str], output: Path, *more: str) -> int:
+def encode(inputs: list[str], work: Path, *more: str) -> int:
+    output = Path(tempfile.mkdtemp(dir=work))
     arguments = [*(f"--input={input}" for input in inputs), f"--output={output}", f"--resolution={SIDE}"]
     with contextlib.redirect_stderr(io.StringIO()) as said:
         if jaxenc(["encode", *arguments, *more]):
             sys.exit(said.getvalue())
-    written = json.loads((output / "manifest.json").read_text())["written"]
-    shutil.rmtree(output)
-    return written
+    return json.loads((output / "manifest.json").read_text())["written"]
 
 
 def with_webdataset(shards: list[str]) -> int:
@@ -175,7 +174,7 @@ def main_process_cost(shards: list[str], work: Path) -> None:
         mock.patch.object(runner._Run, "_pipeline", timed),
     ):
         more = ("--model=tiny", f"--batch_size={256 // usable_cores()}", "--loader_workers=1")
-        encode(shards * 5, work / "output", *more)
+        encode(shards * 5, work, *more)
     print("\nThe main process, CPU microseconds an image")
     for name, key in (("packing, handing over, writing", "pipeline"), ("all its threads together", "all")):
         print(f"  {name:<36}{1e6 * spent[key] / spent['images']:>7.0f}")
@@ -197,7 +196,7 @@ def main() -> None:
             sides: dict[str, Side] = {
                 'webdataset .decode("rgb")': lambda: with_webdataset(shards),
                 "jaxenc's loader": loading(shards),
-                "the whole job, --model=pixels": lambda: encode(shards, work / "output", "--model=pixels"),
+                "the whole job, --model=pixels": lambda: encode(shards, work, "--model=pixels"),
             }
             compare_cpu("256 px JPEG shards", sides, options.rounds)
         if "photos" in options.rows:

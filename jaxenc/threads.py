@@ -3,7 +3,7 @@
 import collections
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -22,20 +22,22 @@ def ordered_map(
 
     If `items` raises, the results for the items before come first.
     """
+    groups = _in_groups(items, group)
     if threads <= 1:
-        yield from map(function, items)
+        for some in groups:
+            yield from map(function, some)
         return
     pending: collections.deque[Future[list[R]]] = collections.deque()
     pool = ThreadPoolExecutor(threads)
-    remaining, failure = iter(items), None
+    failure = None
     try:
-        while failure is None:
-            some: list[T] = []
+        while True:
             try:
-                some.extend(itertools.islice(remaining, group))
+                some = next(groups)
+            except StopIteration:
+                break
             except Exception as error:
                 failure = error
-            if not some:
                 break
             pending.append(pool.submit(list, map(function, some)))
             while pending and (len(pending) >= depth * threads or pending[0].done()):
@@ -46,3 +48,17 @@ def ordered_map(
             raise failure
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while True:
+        some: list[T] = []
+        try:
+            some.extend(itertools.islice(remaining, size))
+        except Exception:
+            yield some
+            raise
+        if not some:
+            return
+        yield some

@@ -1,6 +1,7 @@
 """Packs frames into fixed batches across samples and units, and gives each chunk its codes back."""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from jaxenc.job.cluster import Cluster
 from jaxenc.job.lane import Chunk
 
 _IN_FLIGHT = 2  # One batch runs and one waits, while a third is packed.
+_ALIGNMENT = 4096
 _MAX_FRAMELESS = 64  # Chunks of nothing but skips that may queue behind an unfilled batch.
 
 
@@ -39,12 +41,18 @@ def unchanged(chunks: Iterable[Chunk | None]) -> Iterator[Encoded]:
     return (Encoded(chunk, chunk.frames) for chunk in chunks if chunk)
 
 
+def _aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """JAX copies a batch before it takes it over, unless that starts on a round address."""
+    spare = np.zeros(math.prod(shape) + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(shape)
+
+
 class Batcher:
     def __init__(self, step: Step, pod: Cluster | None = None) -> None:
         """The hosts of a `pod` all submit the same number of batches: those that run dry pad."""
         self._step, self._pod, self._steps = step, pod or Cluster(), 0
         # A device may read a batch in place, so a buffer is reused only once its result is back.
-        self._buffers = collections.deque(np.zeros(step.shape, np.uint8) for _ in range(_IN_FLIGHT + 1))
+        self._buffers = collections.deque(_aligned(step.shape) for _ in range(_IN_FLIGHT + 1))
         self._filled = 0
         self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
         self._waiting: collections.deque[Chunk] = collections.deque()

@@ -137,8 +137,9 @@ class Lane:
             finish = preparer.finish
         else:
             finish = self._fetch_and_finish
-        # Handing small samples over one by one would cost as much as decoding them.
-        group = 8 if first.weight() < 1 << 18 and not preparer.may_be_clip(first) else 1
+        # Handing small samples over one by one would cost as much as decoding them, and reading one
+        # between each two pictures would find the processor's cache cold.
+        group = 16 if first.weight() < 1 << 18 and not preparer.may_be_clip(first) else 1
         yield from ordered_map(lambda it: _attempt(finish, it), outcomes, self.threads, group=group, depth=2)
 
     def _points_elsewhere(self, sample: Sample) -> bool:
@@ -176,8 +177,8 @@ class _Gathered:
 
     def _reset(self) -> None:
         self._samples: list[Prepared | Skip] = []
-        self._frames: list[np.ndarray] = []
-        self._filtered = self._bytes = 0
+        self._frames: np.ndarray | None = None
+        self._filled = self._filtered = self._bytes = 0
 
     def weighed(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         for sample in samples:
@@ -192,12 +193,23 @@ class _Gathered:
             self._samples.append(outcome)
         else:
             self._samples.append(Prepared(*outcome[:-1]))
-            self._frames += outcome.frames
-            self._bytes += len(outcome.record) + sum(frame.nbytes for frame in outcome.frames)
+            self._bytes += len(outcome.record)
+            for frame in outcome.frames:
+                self._add_frame(frame)
         return self._bytes >= _CHUNK_BYTES or len(self._samples) + self._filtered // 16 >= _CHUNK_SAMPLES
 
+    def _add_frame(self, frame: np.ndarray) -> None:
+        """Copies it while it is in the cache, and frees its memory for the next."""
+        if self._frames is None:
+            room = min(_CHUNK_BYTES // frame.nbytes + 1, _CHUNK_SAMPLES)
+            self._frames = np.empty((room, *frame.shape), np.uint8)
+        elif self._filled == len(self._frames):
+            self._frames = np.concatenate([self._frames, np.empty_like(self._frames)])
+        self._frames[self._filled] = frame
+        self._filled, self._bytes = self._filled + 1, self._bytes + frame.nbytes
+
     def take(self, fraction: float, ending: Ending | None = None) -> Chunk:
-        frames = np.stack(self._frames) if self._frames else None
+        frames = None if self._frames is None else self._frames[: self._filled]
         chunk = Chunk(self._unit, self._samples, frames, self._filtered, fraction, ending)
         self._reset()
         return chunk

@@ -21,6 +21,7 @@ import numpy as np
 from jaxenc.job.lane import Chunk, Ending, Lane
 
 _IDLE_SECONDS = 1.0
+_FREEING_THREADS = 4
 
 
 class _Chunks(grain.IterDataset):
@@ -95,6 +96,8 @@ class Loader:
             filters = [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"]
             os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
             resource_tracker.ensure_running()
+            # Freeing a chunk takes longer than packing it, so that is left to other threads.
+            grain.multiprocessing.SharedMemoryArray.enable_async_del(_FREEING_THREADS, 4 * _FREEING_THREADS)
         streams = [_from_process(part) for part in lanes] or [lane.chunks()]
         self._queue: queue.Queue[Chunk | BaseException | None] = queue.Queue(4 + len(streams))
         self._running = len(streams)

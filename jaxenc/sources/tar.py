@@ -5,6 +5,7 @@ and spends longer on a header than Pillow does on a tenth of a picture. Hence th
 """
 
 import posixpath
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -17,6 +18,7 @@ _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_PADDING = 2048 + 2  # Blocks of zeros after an archive. More are a hole that a download left.
 _MAX_HEADER = 1 << 20
+_TELLING = re.compile(rb"path=|size=|GNU\.sparse")
 _FILES, _HARD_LINK, _SOFT_LINK, _SPARSE = b"0\x007", ord("1"), ord("2"), ord("S")
 
 
@@ -104,7 +106,9 @@ def _extension(kind: int, data: bytes, offset: int) -> dict[bytes, bytes]:
     """What a GNU long name or a PAX header says of the next member."""
     if kind in b"LK":
         return {b"path" if kind == ord("L") else b"linkpath": data.rstrip(b"\0")}
-    values = {}
+    values: dict[bytes, bytes] = {}
+    if not _TELLING.search(data):  # Many writers put one before every member, just for its time.
+        return values
     while kind != ord("g") and data.strip(b"\0"):
         digits = data.partition(b" ")[0]
         if not digits.isdigit() or int(digits) <= len(digits):
@@ -115,7 +119,7 @@ def _extension(kind: int, data: bytes, offset: int) -> dict[bytes, bytes]:
 
 
 def _name(raw: bytes) -> str:
-    name = text.from_file_name(raw.decode(errors="surrogateescape"))
+    name = raw.decode() if raw.isascii() else text.from_file_name(raw.decode(errors="surrogateescape"))
     while name.startswith("./"):
         name = name[2:]
     return name

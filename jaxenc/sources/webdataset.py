@@ -4,6 +4,7 @@ import array
 import collections
 import contextlib
 import itertools
+import os
 import re
 import sqlite3
 import zlib
@@ -19,6 +20,7 @@ from jaxenc.sources.base import Source, Unit
 from jaxenc.sources.grouping import Group
 from jaxenc.storage import streams
 
+_MEMBERS_KEPT = 40_000  # Some 20 MB. A larger tar has its headers parsed a second time.
 _PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|notes|credits|changelog)[^/]*$", re.I)
 
 
@@ -40,14 +42,17 @@ class WebDataset(Source):
         """Looks through the names first: it costs little, and finds a cut before any work is done."""
         try:
             content = streams.decompressed(file)
-            in_order = _is_in_order(tar.members(content, with_data=False, seekable=content is file))
+            in_order, listing = _survey(tar.members(content, with_data=False, seekable=content is file))
         except Exception:
             if not self.context.salvage:
                 raise
-            in_order = True
+            in_order, listing = True, None
         file.seek(0)
         content = streams.decompressed(file)
-        if in_order:
+        if in_order and listing and content is file:
+            for stem, files in listing:
+                yield Group(stem, [(part, _with_data(file, member)) for part, member in files])
+        elif in_order:
             yield from _groups(content)
         else:
             with contextlib.nullcontext(file) if content is file else streams.spool(content) as plain:
@@ -77,14 +82,26 @@ def _groups(stream: IO[bytes]) -> Iterator[Group]:
     return grouping.runs((member.name, member) for member in tar.members(stream))
 
 
-def _is_in_order(members: Iterable[tar.Member]) -> bool:
-    stems, links = array.array("q"), False
+def _survey(members: Iterable[tar.Member]) -> tuple[bool, list[Group] | None]:
+    """Whether each sample's members lie together; and their groups, unless there are too many to keep."""
+    stems, links, count, listing = array.array("q"), False, 0, []
     for group in grouping.runs((member.name, member) for member in members):
+        if (count := count + len(group.files)) <= _MEMBERS_KEPT:
+            listing.append(group)
         stems.append(hash(group.stem))
         links = links or any(member.link for _, member in group.files)
     ordered = np.frombuffer(stems, np.int64)
     ordered.sort()
-    return not links and not (ordered[1:] == ordered[:-1]).any()
+    return not links and not (ordered[1:] == ordered[:-1]).any(), listing if count <= _MEMBERS_KEPT else None
+
+
+def _with_data(file: IO[bytes], member: tar.Member) -> tar.Member:
+    if member.problem:
+        return member
+    data = os.pread(file.fileno(), member.size, member.offset)
+    if len(data) < member.size:
+        raise UnitError("the tar was cut short while it was being read")
+    return tar.Member(member.name, member.offset, member.size, data)
 
 
 def _regrouped(file: IO[bytes]) -> Iterator[Group]:
@@ -129,8 +146,7 @@ def _load(file: IO[bytes], index: sqlite3.Connection, name: str, *place: Any) ->
     for _ in range(8):  # A link may lead to a link, or round in a circle.
         place = (place[2] and index.execute(query, [place[2]]).fetchone()) or place
     offset, size, _, problem = place
-    file.seek(offset)
-    return tar.Member(name, offset, size, b"" if problem else file.read(size), problem=problem)
+    return _with_data(file, tar.Member(name, offset, size, problem=problem))
 
 
 class _Strays:

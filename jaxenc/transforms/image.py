@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import re
+import struct
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -24,6 +25,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC2), 0xFFDA
+_JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # JFIF, quantization, Huffman, restarts, a comment.
 _BASE64 = re.compile(rb"\s*(?:data:[^,]*,)?\"?([\w+/\s-]{16,}={0,2})\"?\s*")
 
 
@@ -85,6 +88,8 @@ def decode_picture(
     With `scale_needed(width, height)`, a JPEG is decoded at a half, a quarter or an eighth of its size
     where that still covers the need. Its last row and column may then be partly padding.
     """
+    if not scale_needed and (plain := _plain_jpeg(data, max_pixels)):
+        return plain, plain.size
     with _opened(data, max_pixels) as image:
         extent = None
         if scale_needed and image.format in ("JPEG", "MPO"):
@@ -94,6 +99,30 @@ def decode_picture(
             extent = drafted[1][2:] if drafted else None
         upright = _upright(image)
         return _to_rgb(upright), extent if extent and upright is image else upright.size
+
+
+def _plain_jpeg(data: bytes, max_pixels: int) -> Image.Image | None:
+    """Pillow's decoder without its parser, which takes a fifth as long on a small picture.
+
+    None unless this is a sound colour JPEG with no metadata that could change its look.
+    """
+    at, size = 2, None
+    with contextlib.suppress(struct.error, ValueError, OSError):
+        while data[:2] == b"\xff\xd8":
+            marker, length = struct.unpack_from(">HH", data, at)
+            if marker in _JPEG_FRAMES:
+                bits, height, width, channels = struct.unpack_from(">BHHB", data, at + 4)
+                if size or (bits, channels) != (8, 3) or not 0 < width * height <= max_pixels:
+                    break
+                size = (width, height)
+            elif marker == _JPEG_SCAN and size:
+                image = Image.new("RGB", size, None)
+                image.frombytes(data, "jpeg", "RGB", "")
+                return image
+            elif marker not in _JPEG_TABLES:
+                break
+            at += 2 + length
+    return None
 
 
 def decode_mask(data: bytes, max_pixels: int) -> Image.Image:

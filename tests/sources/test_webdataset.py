@@ -201,3 +201,11 @@ def test_a_missing_shard_is_a_wrong_request(pixels):
     assert "s-2.tar" in pixels("s-{0..2}.tar", exit=2)
     assert "nothing matches t/*.tar" in pixels("t/*.tar", exit=2)
     assert not Path("out").exists()
+
+
+def test_a_tar_with_too_many_members_to_list_reads_the_same(encode, monkeypatch):
+    spec = write_shards(1, 5)
+    listed = encode(spec)
+    monkeypatch.setattr("jaxenc.sources.webdataset._MEMBERS_KEPT", 4)
+    np.testing.assert_equal(encode(spec), listed)
+    assert len(listed) == 5

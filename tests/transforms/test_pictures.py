@@ -1,4 +1,5 @@
 import base64
+import io
 import random
 import struct
 import zlib
@@ -233,3 +234,24 @@ def test_stills_beside_clips_and_broken_clips(encode, status):
         (1, 16, 16, 3),
     )
     assert "a damaged clip" in status()["skipped_samples"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"progressive": True},
+        {"subsampling": 0},
+        {"keep_rgb": True},
+        {"restart_marker_rows": 1},
+        {"comment": "x"},
+    ],
+)
+def test_jpegs_come_out_as_pillow_opens_them_or_not_at_all(options):
+    data = saved(noise(0, 37, 51), "JPEG", **options)
+    np.testing.assert_array_equal(decoded(data), Image.open(io.BytesIO(data)))
+    for length in range(0, len(data) - 2, 13):
+        with pytest.raises(SampleError):
+            decoded(data[:length])
+    with pytest.raises(SampleError, match="max_pixels"):
+        decode_picture(data, 37 * 51 - 1)
