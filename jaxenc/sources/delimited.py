@@ -14,7 +14,8 @@ from jaxenc.sources.table import Row, TextTable
 
 _HEAD_LINES = 100
 _ALWAYS_TEXT = {*CAPTION_NAMES, *REFERENCE_NAMES, "key"}
-_NULLS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}  # In a column of text, only "" is null.
+# What stands for a missing number, a spreadsheet's errors included. In a column of text, only "" is null.
+_NULLS = {"", *"- na n/a nan inf -inf null none #n/a #div/0! #value! #ref! #num! #name? #null!".split()}
 
 # A column takes the first type that fits all its cells. Leading zeros make text: 007 is a name.
 _WHOLE = r"[+-]?(0|[1-9]\d*)"

@@ -180,3 +180,9 @@ def test_several_picture_columns_and_a_mask(encode):
 def test_tables_that_name_their_columns_differently(encode):
     write({"a.csv": "path\np/a.png\n", "b.csv": "Image\np/b.png\n"})
     np.testing.assert_array_equal(column(encode("*.csv"), "image_codes"), [noise(0), noise(1)])
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#VALUE!", "-", "inf"])
+def test_a_spreadsheets_error_is_a_missing_number_and_leaves_the_column_numeric(encode, cell):
+    write({"a.png": png(0), "x.csv": f"path,label,note\na.png,{cell},{cell}\na.png,4,fine\n"})
+    assert [(record["label"], record["note"]) for record in encode("x.csv")] == [(None, cell), (4, "fine")]
