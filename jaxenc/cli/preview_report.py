@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jaxenc.cli import display
 from jaxenc.dataset.preview import Preview
 
-_CLEARLY_BETTER = 1.0  # dB
+_CLEARLY_BETTER = 0.5  # dB. The wrong range costs `tiny` from 0.7 to 2.
 
 
 def preview_lines(found: Preview, grid: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxenc.models.autoencoder import Autoencoder
-from jaxenc.models.cpu import network
+from jaxenc.models.cpu import features, network
 from jaxenc.models.quantizers import DiagonalGaussian, best_match
 
 PixelRange = Literal["unit", "signed"]
@@ -89,7 +89,7 @@ def _is_tuned(model: Autoencoder, platform: str) -> bool:
 def _uses_bfloat16(model: Autoencoder, precision: Precision, platform: str) -> bool:
     """XLA's own CPU convolution gains nothing from it, and nor does a CPU without the instructions."""
     return precision == "fast" and (
-        platform != "cpu" or (_is_tuned(model, platform) and network.has_bfloat16())
+        platform != "cpu" or (_is_tuned(model, platform) and features.has_bfloat16())
     )
 
 

@@ -12,11 +12,14 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import safetensors.numpy
 import yaml
-from flax import serialization, traverse_util
+from flax import nnx, serialization, traverse_util
 from seeded_weights import seeded_weights
+
+from jaxenc.models import weights as model_weights
 
 DATA = Path(__file__).parent / "data"
 
@@ -33,6 +36,21 @@ def load_case(name: str) -> Case:
         answers = dict(stored)
     case = json.loads(str(answers.pop("case")))
     return Case(case["config"], seeded_weights(case["shapes"], case["offsets"]), answers)
+
+
+def seeded_model(architecture, offsets=None):
+    """An `Autoencoder` of any shape, without the cost of compiling its initialisers."""
+    graph, state = model_weights.outline(architecture)
+    leaves, tree = jax.tree.flatten_with_path(state)
+    shapes = {model_weights._name(path): model_weights._torch_shape(leaf.shape) for path, leaf in leaves}
+    arrays = [
+        w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for w in seeded_weights(shapes, offsets or {}).values()
+    ]
+    return nnx.merge(graph, jax.tree.unflatten(tree, jax.device_put(arrays)))
+
+
+def relative_error(got, want) -> float:
+    return np.linalg.norm(np.asarray(got, float) - want) / np.linalg.norm(want)
 
 
 def write(path: Path, content) -> Path:

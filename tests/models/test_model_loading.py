@@ -182,6 +182,12 @@ def test_ldm_without_attention(tmp_path):
     assert tokenizer.autoencoder.encoder.mid.attn_1 is None
 
 
+def test_the_default_sample_size_of_diffusers_is_no_resolution(tmp_path):
+    case = load_case("diffusers_vq")
+    assert case.config["sample_size"] == 32
+    assert load_tokenizer(publish(case, tmp_path)).resolution == 256
+
+
 def test_what_weights_cannot_show_is_asked_for(tmp_path):
     case = load_case("diffusers_kl")
     path = write(tmp_path / "bare" / "vae.safetensors", case.weights)

@@ -149,10 +149,11 @@ def _diffusers(settings: dict[str, Any]) -> ModelConfig:
         fields["quantizer"] = _DIFFUSERS_CLASSES[settings["_class_name"]]
     # One scale and one shift can't express per-channel statistics, so `sample` must be given them.
     per_channel = settings.get("latents_mean") or settings.get("latents_std")
+    # Publishers leave diffusers' default of 32 in place, since nothing reads it.
     size = settings.get("sample_size")
     return ModelConfig(
         architecture=fields,
-        resolution=size if isinstance(size, int) else None,
+        resolution=size if isinstance(size, int) and size != 32 else None,
         scale=None if per_channel else _number(settings.get("scaling_factor")),
         shift=None if per_channel else _number(settings.get("shift_factor")),
     )

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxenc.models.cpu import features
 from jaxenc.models.cpu.winograd import Algorithm
 
 _slice = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
@@ -142,8 +143,8 @@ def _room(size: int) -> int:
 
 
 def _block_shape(height: int, width: int, f: Filter) -> tuple[int, int]:
-    """Tiles down and across a block. The constants were measured with AVX-512."""
-    tile = f.algorithm.tile
+    """Tiles down and across a block. The constants were measured with AVX-512 and with AVX2."""
+    tile, group = f.algorithm.tile, features.rows_at_once()
     # Up to 50 rows, XLA's matrix product reads the weights where they lie instead of repacking them.
     # Wide weights don't stay in cache, so there it pays to use each for more tiles.
     limit = 50 if f.weights.shape[1] * f.weights.shape[2] <= 128 * 128 else 128
@@ -152,9 +153,9 @@ def _block_shape(height: int, width: int, f: Filter) -> tuple[int, int]:
         overhang = max(3, size // 16)
         return [(n, -(-size // (n * tile))) for n in range(1, limit + 1) if -size % (n * tile) <= overhang]
 
-    # A block costs its tiles (which the product takes five at a time), its edges and a fixed overhead.
+    # A block costs its tiles (which the product takes in groups), its edges and a fixed overhead.
     _, rows, columns = min(
-        (down * across * (-(-rows * columns // 5) * 5 + 0.3 * (rows + columns) + 10), rows, columns)
+        (down * across * (-(-rows * columns // group) * group + 0.3 * (rows + columns) + 10), rows, columns)
         for rows, down in splits(height)
         for columns, across in splits(width)
         if rows * columns <= limit

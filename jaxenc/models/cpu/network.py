@@ -3,9 +3,7 @@
 Each result is a `Partial`: it can be called, and it is a pytree whose leaves are the prepared weights.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,15 +20,6 @@ from jaxenc.models.cpu.convolution import Filter, Plane
 def pays_off(architecture: Architecture) -> bool:
     """A narrow model has few products to save, and would spend the gain on compiling."""
     return min(architecture.widths) >= 96
-
-
-@functools.cache
-def has_bfloat16() -> bool:
-    """Whether this CPU multiplies bfloat16 itself. Emulating it is slower than float32."""
-    try:
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return False
 
 
 def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:

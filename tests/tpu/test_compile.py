@@ -1,0 +1,105 @@
+"""`jaxenc tpu compile`, with the CPU's devices standing for a slice. libtpu itself is never loaded."""
+
+import importlib.util
+import types
+
+import jax
+import pytest
+
+from jaxenc.errors import RequestError
+from jaxenc.tpu import compile as compiling
+from jaxenc.tpu.compile import CompileSettings
+
+PROGRAM = """HloModule step
+
+%body.1 (p: (s32[])) -> (s32[]) {
+  ROOT %fusion.2 = f32[8] fusion(%p), backend_config={"window_config":{"estimated_cycles":"100"}}
+}
+
+%condition.1 (p: (s32[])) -> pred[] {
+  %limit = s32[]{:T(128)} constant(7)
+  ROOT %less = pred[] compare(%i, %limit), direction=LT
+}
+
+ENTRY %main.3 (x: u8[8]) -> s32[8] {
+  %fusion = f32[8] fusion(%x), backend_config={"window_config":{"estimated_cycles":"5000"}}
+  %while.4 = (s32[]) while(%tuple), condition=%condition.1, body=%body.1
+  ROOT %sum = f32[8] all-reduce-start(%fusion), metadata={op_name="all-gather"}
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("accelerator_type", "topology"),
+    [
+        ("v5litepod-1", "v5e:1x1"),
+        ("v5litepod-8", "v5e:2x4"),
+        ("v5litepod-16", "v5e:4x4"),
+        ("v6e-256", "v6e:16x16"),
+        ("v4-8", "v4:2x2x1"),
+        ("v4-32", "v4:2x2x4"),
+        ("v5p-128", "v5p:4x4x4"),
+    ],
+)
+def test_a_type_and_its_topology_name_each_other(accelerator_type, topology):
+    for given in ({"accelerator_type": accelerator_type}, {"topology": topology}):
+        assert CompileSettings(model="tiny", **given).named_slice() == (accelerator_type, topology)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({}, "give either"),
+        ({"accelerator_type": "v4-8", "topology": "v4:2x2x1"}, "give either"),
+        ({"accelerator_type": "v3-8"}, "the known types are v4-N"),
+        ({"accelerator_type": "v5p-384"}, "--topology instead"),
+        ({"topology": "v5e:4x4x4"}, "give one like"),
+        ({"topology": "v5e:4x4", "batch_size": 0}, "at least 1"),
+    ],
+)
+def test_a_wrong_slice_is_refused(flags, cause):
+    with pytest.raises(RequestError, match=cause):
+        CompileSettings(model="tiny", **flags)
+
+
+def test_without_libtpu_it_names_the_extra(cli, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda *a: None if a[0] == "libtpu" else find(*a))
+    assert "jaxenc[tpu]" in cli("tpu", "compile", "--model=tiny", "--topology=v5e:4x4", exit=2).err
+
+
+def test_a_loop_is_counted_every_time_and_collectives_are_found():
+    assert compiling.estimated_cycles(PROGRAM) == 5700
+    assert compiling.collectives(PROGRAM) == ["all-reduce"]
+
+
+def test_the_largest_batch_is_what_memory_leaves_after_the_weights():
+    memory = types.SimpleNamespace(
+        argument_size_in_bytes=10**9 + 32 * 1000,
+        generated_code_size_in_bytes=0,
+        temp_size_in_bytes=32 * (10**8 - 1000),
+        output_size_in_bytes=0,
+    )
+    rows = compiling._memory_rows(memory, 32, 1000, 16 * 10**9)
+    assert rows["memory"].startswith("4.20 GB") and rows["largest batch"].startswith("about 144 ")
+
+
+@pytest.fixture
+def compile_tiny(cli, monkeypatch):
+    monkeypatch.setattr(compiling, "_describe_slice", lambda *_: jax.devices()[:2])
+    return lambda *flags, exit=0: cli(
+        "tpu", "compile", "--model=tiny", "--topology=v5e:1x2", *flags, exit=exit
+    )
+
+
+def test_the_step_compiles_for_a_mesh_without_collectives(compile_tiny):
+    report = compile_tiny("--resolution=32x48", "--batch_size=3").out
+    assert "tiny at 32x48, fast" in report and "3 a device" in report
+    assert report.split()[-2:] == ["collectives", "none"]
+
+
+def test_what_cannot_be_compiled_is_explained(compile_tiny, monkeypatch):
+    assert "multiples of 8" in compile_tiny("--resolution=30", exit=2).err
+    assert "nothing to compile" in compile_tiny("--model=pixels", exit=2).err
+    monkeypatch.setattr(compiling, "_compile", lambda *_: None)
+    assert "try --batch_size=3" in compile_tiny("--batch_size=6", exit=2).err
