@@ -116,7 +116,7 @@ def pretend_done(output: Path, inputs: Path, shares: Iterable[tuple[range, int]]
         progress = Progress(store, plan, span).load()
         for unit in sorted(set(span[:count]) - progress.finished.keys()):
             made_up = {"input": plan.inputs[unit][0], "read": 10_000, "written": 10_000, "bytes": 0}
-            receipt = real._replace(unit=unit, stamp=stamps[unit], sha256=os.urandom(32).hex(), **made_up)
+            receipt = real._replace(unit=unit, stamp=stamps[unit], xxh128=os.urandom(16).hex(), **made_up)
             path = output / receipts.receipt_name(unit)
             path.parent.mkdir(exist_ok=True)
             path.write_text(json.dumps(receipt._asdict()))

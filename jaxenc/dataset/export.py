@@ -71,7 +71,7 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
         raise RequestError(f"{settings.input} holds no records")
     rows, renamed = settings.rows_per_file or format.rows_per_file or count, _renamed(settings, manifest)
     asked = {
-        "dataset": locations.short_hash([shard["sha256"] for shard in manifest["shards"]]),
+        "dataset": locations.short_hash([shard["xxh128"] for shard in manifest["shards"]]),
         "--format": settings.format,
         "--rows_per_file": rows,
         # A copy of the dataset in a bucket is shuffled in another order.

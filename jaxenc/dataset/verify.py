@@ -1,7 +1,7 @@
 """Reads every record of a dataset, and holds each shard against the manifest and its receipt."""
 
 import dataclasses
-import hashlib
+import io
 import os
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
 from jaxenc.manifest import MANIFEST
 from jaxenc.storage import streams
-from jaxenc.storage.store import Store
+from jaxenc.storage.store import Store, checksum
 from jaxenc.threads import ordered_map, usable_cores
 
 _LINE_SECONDS = 30
@@ -43,7 +43,7 @@ def verify(store: Store, log: Callable[[str], None]) -> Verdict:
     plan = read_plan(store)
     dataset, inconsistencies = _described(store, plan) if plan else (checked_dataset(store), [])
     listed, damaged = dataset["shards"], []
-    owners = {shard["sha256"]: shard["file"] for shard in listed}
+    owners = {shard["xxh128"]: shard["file"] for shard in listed}
     problems = ordered_map(lambda shard: _problem(store, shard, owners), listed, min(8, usable_cores()))
     next_line = time.monotonic() + _LINE_SECONDS
     for done, (shard, problem) in enumerate(zip(listed, problems, strict=True), 1):
@@ -106,14 +106,14 @@ def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str]) -> str
     skips = (store.read(shard["skips"]) or b"") if shard["skips"] else b""
     if (entries := skips.count(b"\n")) != shard["skipped"]:
         return f"its skip list has {entries} entries, not {shard['skipped']}"
-    if skips and not shard["skips"].endswith(f"-{hashlib.sha256(skips).hexdigest()[:8]}.jsonl"):
+    if skips and not shard["skips"].endswith(f"-{checksum(io.BytesIO(skips))[:8]}.jsonl"):
         return f"its skip list, {shard['skips']}, has changed"
     try:
         with streams.local_path(store.path(shard["file"]), streams.Access()) as path:
-            size, checksum = os.path.getsize(path), receipts.file_checksum(path)
-            if checksum != shard["sha256"]:
-                if checksum in owners:
-                    return f"it holds the bytes of {owners[checksum]}"
+            size, found = os.path.getsize(path), receipts.file_checksum(path)
+            if found != shard["xxh128"]:
+                if found in owners:
+                    return f"it holds the bytes of {owners[found]}"
                 if size != shard["bytes"]:
                     return f"it has {size:,} bytes, not {shard['bytes']:,}"
                 return "its checksum differs from the one on file"

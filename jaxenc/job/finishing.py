@@ -15,7 +15,7 @@ from jaxenc.job.progress import Progress, totals
 from jaxenc.job.receipts import Receipt
 from jaxenc.storage.store import Store
 
-_SHARD_FACTS = ("unit", "input", "read", "written", "filtered", "skipped", "bytes", "sha256", "skips", "lost")
+_SHARD_FACTS = ("unit", "input", "read", "written", "filtered", "skipped", "bytes", "xxh128", "skips", "lost")
 
 
 def describe_dataset(plan: Plan, finished: Mapping[int, Receipt]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Receipt(NamedTuple):
     filtered: int
     skipped: int
     bytes: int
-    sha256: str
+    xxh128: str
     skips: str | None
     """The file that lists the skipped samples."""
     lost: str | None
@@ -89,18 +89,18 @@ def file_checksum(path: str) -> str:
 
 def publish(store: Store, name: str, shard: str, skips: str | None, receipt: Receipt) -> Receipt:
     """Publishes the staged `shard` as `name`, and returns the receipt that stands."""
-    receipt = receipt._replace(bytes=os.path.getsize(shard), sha256=file_checksum(shard))
+    receipt = receipt._replace(bytes=os.path.getsize(shard), xxh128=file_checksum(shard))
     if skips:
         receipt = receipt._replace(skips=f"{SKIPPED}/{receipt.unit:06d}-{file_checksum(skips)[:8]}.jsonl")
         store.publish(skips, str(receipt.skips), replace=False)
-    draft = _draft_name(receipt.unit, receipt.sha256)
+    draft = _draft_name(receipt.unit, receipt.xxh128)
     store.write_json(draft, receipt._asdict())
     if not store.publish(shard, name, replace=False):
         standing = store.checksum(name)
         # In this order: a draft is removed only after its receipt is written.
         drafted = _read(store, _draft_name(receipt.unit, standing))
         issued = read_receipt(store, receipt.unit)
-        if issued and issued.sha256 == standing:
+        if issued and issued.xxh128 == standing:
             store.remove(draft)
             return issued
         if issued and not drafted:
@@ -110,13 +110,13 @@ def publish(store: Store, name: str, shard: str, skips: str | None, receipt: Rec
         else:  # Nobody vouches for what lies there.
             store.publish(shard, name)
     store.write_json(receipt_name(receipt.unit), receipt._asdict())
-    for used in {draft, _draft_name(receipt.unit, receipt.sha256)}:
+    for used in {draft, _draft_name(receipt.unit, receipt.xxh128)}:
         store.remove(used)
     return receipt
 
 
-def _draft_name(unit: int, sha256: str) -> str:
-    return f"{DRAFTS}/{unit:06d}-{sha256[:16]}.json"
+def _draft_name(unit: int, xxh128: str) -> str:
+    return f"{DRAFTS}/{unit:06d}-{xxh128[:16]}.json"
 
 
 def reopen(store: Store, units: Iterable[tuple[int, str]]) -> None:

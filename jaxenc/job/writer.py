@@ -158,7 +158,7 @@ class Writer:
             filtered=shard.filtered,
             skipped=shard.skipped,
             bytes=0,
-            sha256="",
+            xxh128="",
             skips=None,
             lost=ending.failure and locations.redact(ending.failure),
             stamp=ending.stamp,

@@ -33,7 +33,7 @@ class Converted(Source):
 
     def stamp(self, unit: Unit) -> str | None:
         listed = self._manifest["shards"]
-        return str(listed[unit.start]["sha256"]) if unit.start < len(listed) else "absent"
+        return str(listed[unit.start]["xxh128"]) if unit.start < len(listed) else "absent"
 
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         shard = self._manifest["shards"][unit.start]

@@ -1,13 +1,14 @@
 """An output folder, on disk or in a bucket, in which a file appears whole or not at all."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import Any
+
+import xxhash
 
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.storage import locations, scratch
@@ -161,7 +162,11 @@ class Store:
 
 
 def checksum(file: Any) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()
+    """What `xxh128sum` prints. SHA-256 would cost a third as much as decoding the picture did."""
+    digest = xxhash.xxh3_128()
+    while block := file.read(1 << 18):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def _sync(path: str) -> None:

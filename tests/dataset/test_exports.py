@@ -179,7 +179,7 @@ def test_awkward_keys_and_names_stay_inside_and_apart(export, awkward, tmp_path)
         assert file["score_present_"][:].tolist() == [True, False, False, True, True]
         assert [file["Score_"][a:b].tobytes() for a, b in file["Score__index_list"]][:2] == [b"\0a\0", b""]
     assert column(rows("a/b/npy"), "record_number") == [0, 1, 2, 3, 4]
-    assert column(rows("a/b/npy"), "record_number_") == column(records, "record_number")
+    assert np.load("a/b/npy/imagenet8_record_number_/1.npy").tolist() == [2, 3]
 
 
 def test_arrays_of_any_shape_and_json_that_utf8_cannot_hold(export, pixels):

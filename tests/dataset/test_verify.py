@@ -60,11 +60,11 @@ def test_each_damaged_shard_is_named_and_then_redone(shards, cli, pixels):
 
 def test_damage_to_the_metadata_never_costs_a_shard(shards, cli, pixels):
     clean, manifest = published(), Path("out/manifest.json")
-    text, checksum = manifest.read_text(), json.loads(manifest.read_text())["shards"][2]["sha256"]
+    text, checksum = manifest.read_text(), json.loads(manifest.read_text())["shards"][2]["xxh128"]
     shorter = json.loads(text)
     del shorter["shards"][0]
     damages = [
-        (manifest, text.replace(checksum, checksum[::-1]), "differ in sha256"),
+        (manifest, text.replace(checksum, checksum[::-1]), "differ in xxh128"),
         (manifest, text.replace('"written": 15', '"written": 14'), "receipts in written"),
         (manifest, json.dumps(shorter), "its list of shards"),
         (manifest, text[:200], "can't be read"),

@@ -262,7 +262,7 @@ def test_a_leftover_worker_cannot_replace_a_published_shard(tmp_path, first_was_
         with pytest.raises(SystemExit) if first_was_killed else patch.context():
             publish(b"first")
     standing = publish(b"the leftover's")
-    assert (store.read("shard"), standing.written, standing.sha256) == (b"first", 5, store.checksum("shard"))
+    assert (store.read("shard"), standing.written, standing.xxh128) == (b"first", 5, store.checksum("shard"))
     assert receipts.read_receipt(store, 0) == standing
 
 
