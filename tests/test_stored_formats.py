@@ -1,0 +1,67 @@
+"""What a release wrote, every later one must open and resume. Never regenerate `stored/`: add to it.
+
+`format_1` holds the job `job.yaml` on `input/`, finished with `tiny` and half done with `pixels`, and
+`input/` converted. `answers.npz` has each model's codes. Sample 1 is no picture, and 6 is filtered.
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from making import ROOT, column, shard_bytes
+
+import jaxenc
+
+KEPT = [0, 2, 3, 4, 5, 7]
+
+
+@pytest.fixture
+def answers(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format_1", tmp_path, dirs_exist_ok=True)
+    return np.load("answers.npz")
+
+
+def assert_whole(cli, status, folder, codes):
+    wanted = [
+        {
+            "key": str(n),
+            "caption": "" if n == 5 else f"légende {n}",
+            "label": n % 3,
+            "metadata": {"score": n / 10},
+            "embedding": np.full((1 + n % 2, 2), n, np.float16),
+            "image_codes": picture,
+        }
+        for n, picture in zip(KEPT, codes, strict=True)
+    ]
+    np.testing.assert_equal(list(jaxenc.open_dataset(folder)), wanted)
+    found = status(folder)
+    assert [found[name] for name in ("complete", "written", "filtered", "skipped")] == [True, 6, 1, 1]
+    cli("verify", f"--input={folder}")
+
+
+def test_a_finished_dataset_opens_whole(cli, status, answers):
+    assert_whole(cli, status, "finished", answers["codes"])
+    assert "not a picture" in cli("status", "--input=finished", "--skipped").out
+    source = tfds.builder_from_directory("finished").as_data_source(split="train")
+    np.testing.assert_array_equal(column(source, "image_codes"), answers["codes"])
+    assert jaxenc.open_dataset("finished").tokenizer().name == "tiny"  # Its weights' hash still holds.
+    before = shard_bytes("finished")
+    assert "to do: 0" in cli("encode", "--config=job.yaml", "--output=finished", "--model=tiny").err
+    assert shard_bytes("finished") == before
+
+
+@pytest.mark.parametrize("without", [None, "checkpoints"])
+def test_a_half_done_job_resumes_with_the_same_crops(cli, status, answers, without):
+    if without:
+        shutil.rmtree(f"half_done/jaxenc-progress/{without}")
+    before = shard_bytes("half_done")
+    assert (status("half_done")["complete"], status("half_done")["written"]) == (False, 3)
+    assert "to do: 1" in cli("encode", "--config=job.yaml", "--output=half_done", "--model=pixels").err
+    assert before.items() < shard_bytes("half_done").items()
+    assert_whole(cli, status, "half_done", answers["pixels"])
+
+
+def test_converted_shards_encode_as_their_source_does(cli, status, answers):
+    cli("encode", "--config=job.yaml", "--input=converted", "--output=out", "--model=pixels")
+    assert_whole(cli, status, "out", answers["pixels"])
