@@ -19,23 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 import webdataset
-import yaml
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
-from originals import build, diffusers_config, lightning_config
+from originals import FULL_SIZE, build, save
 
-FULL = {"ch": 128, "num_res_blocks": 2, "resolution": 256}
-CONFIGS = {
-    "f16": lightning_config(
-        "taming.models.vqgan.VQModel", 256, 16384, **FULL, ch_mult=[1, 1, 2, 2, 4], attn_resolutions=[16],
-        z_channels=256,
-    ),
-    "vq-f8": lightning_config(
-        "ldm.models.autoencoder.VQModel", 4, 16384, **FULL, ch_mult=[1, 2, 2, 4], attn_resolutions=[32],
-        z_channels=4,
-    ),
-    "sd-vae": diffusers_config("AutoencoderKL", block_out_channels=[128, 256, 512, 512], layers_per_block=2),
-}  # fmt: skip
 GPU_BATCH = 32
 
 Run = Callable[[np.ndarray], np.ndarray]
@@ -78,13 +65,7 @@ class Peers:
         torch.backends.cudnn.allow_tf32 = False  # float32 means float32 on both sides.
 
     def write_checkpoint(self, name: str) -> None:
-        model, folder = build(CONFIGS[name], {}), self.work / name
-        if "_class_name" in CONFIGS[name]:
-            model.save_pretrained(folder)
-        else:
-            folder.mkdir(exist_ok=True)
-            torch.save({"state_dict": model.state_dict()}, folder / "model.ckpt")
-            (folder / "config.yaml").write_text(yaml.safe_dump(CONFIGS[name]))
+        save(build(FULL_SIZE[name], {}), FULL_SIZE[name], self.work / name)
 
     def pack(self, tar: str, photos: list[str]) -> None:
         with webdataset.TarWriter(tar) as writer:
@@ -94,7 +75,7 @@ class Peers:
     def load(self, name: str, decode: bool, dtype: str, engines: list[str], inputs: str) -> list[str]:
         """Builds each setting and warms it up. Returns their names."""
         self.inputs = np.load(inputs)
-        module = (Decode if decode else Encode)(build(CONFIGS[name], {}), getattr(torch, dtype)).eval()
+        module = (Decode if decode else Encode)(build(FULL_SIZE[name], {}), getattr(torch, dtype)).eval()
         channels_last = copy.deepcopy(module).to(self.device, memory_format=torch.channels_last)
         runs: dict[str, Callable[[int], Run]] = {
             "eager": lambda threads: self._torch(channels_last, threads),

@@ -141,9 +141,8 @@ class Bench:
             f" {agreement:.2%} equal taming's in float32"
         )
         if row.precision == "fast":
-            print(
-                f"  Of taming's own in bfloat16, {(self.taming_codes(row, len(ours)) == reference).mean():.2%} do"
-            )
+            theirs = (self.taming_codes(row, len(ours)) == reference).mean()
+            print(f"  Of taming's own in bfloat16, {theirs:.2%} do")
         return row.precision == "fast" or agreement >= 0.995
 
     def run(self, row: Row) -> bool:
@@ -168,9 +167,8 @@ class Bench:
         for name, values in rates.items():
             ratio = "" if name == "jaxenc" else f"{medians['jaxenc'] / medians[name]:.2f}x"
             spread = f"{min(values):.2f} to {max(values):.2f}"
-            print(
-                f"  {name:<30}{medians[name]:>9.2f}  {spread:<16}{ratio}{'  (the fastest peer)' * (name == fastest)}"
-            )
+            remark = "  (the fastest peer)" if name == fastest else ""
+            print(f"  {name:<30}{medians[name]:>9.2f}  {spread:<16}{ratio}{remark}")
         return not row.whole or self.codes_hold(row)
 
 

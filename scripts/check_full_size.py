@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import yaml
 from PIL import Image, ImageOps
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.jpg"))
@@ -24,36 +23,16 @@ def photographs(side: int) -> np.ndarray:
 
 
 def write(folder: Path) -> bool:
-    import torch
-    from originals import answers, build, diffusers_config, lightning_config
+    from originals import FULL_SIZE, answers, build, save
 
-    full = {"ch": 128, "num_res_blocks": 2, "resolution": 256}
-    configs = {
-        "f16": lightning_config(
-            "taming.models.vqgan.VQModel", 256, 16384, **full, ch_mult=[1, 1, 2, 2, 4], attn_resolutions=[16],
-            z_channels=256,
-        ),
-        "vq-f8": lightning_config(
-            "ldm.models.autoencoder.VQModel", 4, 16384, **full, ch_mult=[1, 2, 2, 4], attn_resolutions=[32],
-            z_channels=4,
-        ),
-        "sd-vae": diffusers_config(
-            "AutoencoderKL", block_out_channels=[128, 256, 512, 512], layers_per_block=2
-        ),
-    }  # fmt: skip
     # Activations with a large mean, as trained VAEs have.
     offsets = {
         "encoder.mid_block.resnets.0.conv2.bias": 500.0,
         "decoder.up_blocks.3.resnets.0.conv2.bias": 500.0,
     }
-    for name, config in configs.items():
+    for name, config in FULL_SIZE.items():
         model = build(config, offsets)
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        if "_class_name" in config:
-            model.save_pretrained(folder / name)
-        else:
-            torch.save({"state_dict": model.state_dict()}, folder / name / "model.ckpt")
-            (folder / name / "config.yaml").write_text(yaml.safe_dump(config))
+        save(model, config, folder / name)
         each = [answers(model, image[None]) for image in photographs(256)]
         np.savez(
             folder / name / "answers.npz", **{key: np.concatenate([a[key] for a in each]) for key in each[0]}

@@ -11,6 +11,7 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
+import yaml
 from taming.modules.diffusionmodules.model import Decoder, Encoder
 from taming.modules.vqvae.quantize import GumbelQuantize, VectorQuantizer2
 
@@ -53,6 +54,20 @@ def diffusers_config(name: str, **settings: Any) -> dict[str, Any]:
         return json.loads(getattr(diffusers, name)(**blocks | settings).to_json_string())
 
 
+_WIDE = {"ch": 128, "num_res_blocks": 2, "resolution": 256}
+FULL_SIZE = {
+    "f16": lightning_config(
+        "taming.models.vqgan.VQModel", 256, 16384, **_WIDE, ch_mult=[1, 1, 2, 2, 4], attn_resolutions=[16],
+        z_channels=256,
+    ),
+    "vq-f8": lightning_config(
+        "ldm.models.autoencoder.VQModel", 4, 16384, **_WIDE, ch_mult=[1, 2, 2, 4], attn_resolutions=[32],
+        z_channels=4,
+    ),
+    "sd-vae": diffusers_config("AutoencoderKL", block_out_channels=[128, 256, 512, 512], layers_per_block=2),
+}  # fmt: skip
+
+
 def build(config: dict[str, Any], offsets: dict[str, float]) -> torch.nn.Module:
     """The model that a config describes, with seeded weights."""
     if "_class_name" in config:
@@ -62,6 +77,16 @@ def build(config: dict[str, Any], offsets: dict[str, float]) -> torch.nn.Module:
     weights = seeded_weights({name: weight.shape for name, weight in model.state_dict().items()}, offsets)
     model.load_state_dict({name: torch.from_numpy(weight) for name, weight in weights.items()})
     return model.eval()
+
+
+def save(model: Any, config: dict[str, Any], folder: Path) -> None:
+    """As its publishers would."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if "_class_name" in config:
+        model.save_pretrained(folder)
+    else:
+        torch.save({"state_dict": model.state_dict()}, folder / "model.ckpt")
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
 
 @torch.no_grad()

@@ -172,7 +172,7 @@ class Encoder(nnx.Module):
         self.conv_out = Conv(shape.widths[-1], outputs, 3, rngs=rngs)
 
     def layers(self) -> list[Layer]:
-        return [layer for part in (*self.down, self.mid) for layer in part.layers()]
+        return [*(layer for level in self.down for layer in level.layers()), *self.mid.layers()]
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         x = self.conv_in(pixels)
@@ -191,7 +191,7 @@ class Decoder(nnx.Module):
         self.conv_out = Conv(shape.widths[0], 3, 3, rngs=rngs)
 
     def layers(self) -> list[Layer]:
-        return [layer for part in (self.mid, *reversed(self.up)) for layer in part.layers()]
+        return [*self.mid.layers(), *(layer for level in reversed(self.up) for layer in level.layers())]
 
     def __call__(self, latents: jax.Array) -> jax.Array:
         x = self.conv_in(latents)

@@ -105,7 +105,9 @@ def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Parti
         return network.search(*model.quantize.scoring())
     # A TPU's "high" keeps 16 bits, for half the work of "highest". A GPU's is TF32, which keeps 11.
     products = "high" if (precision, platform) == ("fast", "tpu") else "highest"
-    return Partial(lambda *arrays: best_match(*arrays, precision=products), *model.quantize.scoring())
+    return Partial(
+        lambda table, offsets, z: best_match(table, offsets, z, products), *model.quantize.scoring()
+    )
 
 
 def _narrowed(module: Any, keep: str = "") -> Any:

@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,7 @@ def convolve(
     corners = np.mgrid[0 : -(-height // a.tile) : rows, 0 : -(-width // a.tile) : columns].reshape(2, -1).T
     window_shape = ((rows - 1) * a.step + a.window, (columns - 1) * a.step + a.window, x.data.shape[-1])
 
-    def visit(out: jax.Array, corner: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def visit(out: jax.Array, corner: Any) -> tuple[jax.Array, Any]:
         at = (corner[0] * a.step, corner[1] * a.step, np.int32(0))
         window = _slice(x.data, at, window_shape)
         if norm is not None:
@@ -98,7 +99,8 @@ def convolve(
 
     if into is None:
         into = jnp.zeros((_room(height), _room(width), channels), jnp.float32)
-    out, (pivots, sums, squares) = lax.scan(visit, into, corners.astype(np.int32))
+    out, measured = lax.scan(visit, into, corners.astype(np.int32))
+    pivots, sums, squares = measured
 
     extents = np.minimum([height, width] - corners * a.tile, [rows * a.tile, columns * a.tile])
     counts = extents.prod(axis=1, keepdims=True).astype(np.float32)
@@ -124,10 +126,10 @@ def _convolve_block(window: jax.Array, f: Filter, rows: int, columns: int) -> ja
 
 def _combine(matrix: np.ndarray, parts: Sequence[jax.Array]) -> jax.Array:
     """`matrix @ parts` along a new first axis, skipping the zeros."""
-    return jnp.stack([_total(float(row[i]) * parts[i] for i in np.flatnonzero(row)) for row in matrix])
+    return jnp.stack([_total(float(w) * x for w, x in zip(row, parts, strict=True) if w) for row in matrix])
 
 
-def _total(terms: Iterable[jax.Array]) -> jax.Array:
+def _total(terms: Iterable[Any]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
