@@ -1,0 +1,102 @@
+"""The manual's commands and snippets work, its links lead somewhere, and every config loads."""
+
+import importlib
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import typing
+
+import pytest
+from making import ROOT
+from PIL import Image
+
+from jaxenc.cli import main
+from jaxenc.models.presets import PRESETS
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
+
+
+def blocks(page, *languages):
+    return re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(texts):
+    lines = "\n".join(texts).replace("\\\n", " ").splitlines()
+    return [words for line in lines for part in line.split("&&") if (words := shlex.split(part, True))]
+
+
+def test_the_readme_runs_and_so_do_the_other_pages_snippets(cli, tmp_path):
+    """Its `sh` blocks run as they are, but for installing and testing. A `bash` block needs real data."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for program, *arguments in commands(blocks(PAGES[0], "sh")):
+        if program == "jaxenc":
+            cli(*arguments)
+        elif program == "python":
+            subprocess.run([sys.executable, *arguments], check=True)
+        else:
+            assert program in ("python3", ".", "pip", "pytest")
+    for picture in ("reconstructions.png", "preview.png", "samples.png"):
+        assert min(Image.open(picture).size) >= 128
+    assert (tmp_path / "table/part-00000.parquet").exists()
+    for page in PAGES:
+        exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.fixture
+def parse(cli, tmp_path, monkeypatch):
+    """Runs a command up to the point where its flags and config have become settings."""
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copy(ROOT / "configs/imagen.yaml", "job.yaml")
+
+    def run(*arguments):
+        module, _, name = main.COMMANDS[" ".join(arguments[: 1 + (arguments[0] == "tpu")])].home.partition(
+            ":"
+        )
+        home, parsed = importlib.import_module(f"jaxenc.cli.{module}"), []
+
+        def stop(settings, **_):
+            parsed.append(settings)
+            return 0
+
+        stop.__annotations__ = typing.get_type_hints(getattr(home, name))
+        monkeypatch.setattr(home, name, stop)
+        cli(*arguments)
+        assert parsed
+
+    return run
+
+
+def test_every_command_that_is_shown_parses(parse):
+    shown = [block for page in PAGES for block in blocks(page, "sh", "bash")]
+    shown += [line for config in CONFIGS for line in re.findall(r"^# +(jaxenc .*)", config.read_text(), re.M)]
+    ours = [arguments for program, *arguments in commands(shown) if program == "jaxenc"]
+    for arguments in ours:
+        parse(*arguments)
+    used = {argument for arguments in ours for argument in arguments}
+    assert {f"--config=configs/{config.name}" for config in CONFIGS} <= used
+
+
+def test_every_flag_that_is_named_exists(cli):
+    known = "".join(cli(*name.split(), "--help").out for name in main.COMMANDS) + "--help "
+    known += "".join(path.read_text() for path in (*ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.py")))
+    for page in PAGES:
+        for flag in re.findall(r"(?<![\w-])--[a-z]\w+", page.read_text()):
+            assert re.search(rf"{flag}\b", known), f"{page.name} names {flag}"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert heading.replace("-", " ") in titles, f"{page.name} links to {path}#{heading}"
+
+
+def test_every_preset_is_listed():
+    listed = (ROOT / "docs/models.md").read_text()
+    assert [name for name in PRESETS if f"`{name}`" not in listed] == []
