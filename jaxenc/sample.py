@@ -5,10 +5,10 @@ import errno
 import os
 import posixpath
 import stat
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from jaxenc import records, text
 from jaxenc.errors import SampleError
@@ -102,7 +102,7 @@ class Sample:
 
     def digest(self, running: int) -> int:
         """Extends a checksum of all that a unit held, which tells a changed input from a moved one."""
-        running = zlib.crc32(self.key.encode(errors="replace"), running)
+        running = _digest(self.key, running)
         for group in (self.members, self.columns, self.fetched):
             if group:
                 running = _digest(group, running)
@@ -131,17 +131,18 @@ class Sample:
 
 def _digest(value: Any, running: int) -> int:
     if isinstance(value, bytes):
-        return zlib.crc32(value, running)
+        return xxh3_64_intdigest(value, running)
     if isinstance(value, dict):
         for name, item in value.items():
             running = _digest(item, _digest(name, running))
         return running
     if isinstance(value, File):
+        digest = xxh3_64(seed=running)
         with open_uncached(value.url, timeout=300) as file:
             while block := file.read(1 << 20):
-                running = zlib.crc32(block, running)
-        return running
+                digest.update(block)
+        return digest.intdigest()
     if isinstance(value, np.ndarray):
-        return zlib.crc32(value.tobytes(), running)
+        return xxh3_64_intdigest(value.tobytes(), running)
     written = value if isinstance(value, str) else records.to_json(value).text
-    return zlib.crc32(written.encode(errors="replace") + b"\0", running)
+    return xxh3_64_intdigest(written.encode(errors="replace"), running)

@@ -150,7 +150,10 @@ class Dataset:
             self._forget_files()
         with self._lock:
             try:
-                return list(self._reader(number).read(rows))
+                reader = self._reader(number)
+                return [
+                    reader.read([row])[0] for row in rows
+                ]  # Asked for at once, each takes five times as long.
             except (UnitError, RuntimeError, FileNotFoundError) as error:
                 self._readers.pop(number, None)  # After a failure it would fail for sound records too.
                 raise self._damaged(number, error) from None
