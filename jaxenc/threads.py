@@ -16,41 +16,41 @@ def usable_cores() -> int:
 
 
 def ordered_map(
-    function: Callable[[T], R], items: Iterable[T], threads: int, *, group: int = 1, depth: int = 4
+    function: Callable[[T], R], items: Iterable[T], threads: int, *, depth: int = 4
 ) -> Generator[R, None, None]:
-    """Yields `function(item)` in order, at most `depth` groups of items ahead for each thread.
+    """Yields `function(item)` in order, at most `depth` items ahead for each thread.
 
     If `items` raises, the results for the items before come first.
     """
-    groups = _in_groups(items, group)
+    remaining = iter(items)
     if threads <= 1:
-        for some in groups:
-            yield from map(function, some)
+        yield from map(function, remaining)
         return
-    pending: collections.deque[Future[list[R]]] = collections.deque()
+    pending: collections.deque[Future[R]] = collections.deque()
     pool = ThreadPoolExecutor(threads)
     failure = None
     try:
         while True:
             try:
-                some = next(groups)
+                item = next(remaining)
             except StopIteration:
                 break
             except Exception as error:
                 failure = error
                 break
-            pending.append(pool.submit(list, map(function, some)))
+            pending.append(pool.submit(function, item))
             while pending and (len(pending) >= depth * threads or pending[0].done()):
-                yield from pending.popleft().result()
+                yield pending.popleft().result()
         while pending:
-            yield from pending.popleft().result()
+            yield pending.popleft().result()
         if failure:
             raise failure
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """If `items` raises, the items before come first."""
     remaining = iter(items)
     while True:
         some: list[T] = []

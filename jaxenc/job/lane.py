@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +17,9 @@ from jaxenc.job.settings import Encoding, Reading
 from jaxenc.sample import Sample
 from jaxenc.sources.base import Context, Input, Unit
 from jaxenc.storage import locations
-from jaxenc.threads import ordered_map
+from jaxenc.threads import in_groups, ordered_map
 from jaxenc.transforms import fetch
-from jaxenc.transforms.prepare import Codes, Prepared, Preparer
+from jaxenc.transforms.prepare import Codes, Cut, Prepared, Preparer
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_SAMPLES = 256
@@ -53,7 +55,7 @@ class Chunk(NamedTuple):
     """Set on a unit's last chunk."""
 
 
-Outcome = Sample | Prepared | Skip | None
+Outcome = Sample | Cut | Prepared | Skip | None
 """A sample on its way, or what became of it. None is filtered."""
 
 
@@ -128,19 +130,34 @@ class Lane:
         if first is None:
             return
         samples = itertools.chain([first], samples)
-        outcomes: Iterator[Outcome] = (_attempt(self._filter, sample) for sample in samples)
+        outcomes: Iterator[Outcome] = (self._attempt(self._filter, sample) for sample in samples)
+        steps: list[Callable[[Any], Outcome]] = [preparer.cut, preparer.finish]
         if self._points_elsewhere(first):
-            threads = preparer.downloads.download_threads
-            outcomes = ordered_map(
-                lambda it: _attempt(self._fetch, it), outcomes, threads, depth=_DOWNLOADS_AHEAD
+            fetching, threads = (
+                functools.partial(self._attempt, self._fetch),
+                preparer.downloads.download_threads,
             )
-            finish = preparer.finish
+            outcomes = ordered_map(fetching, outcomes, threads, depth=_DOWNLOADS_AHEAD)
         else:
-            finish = self._fetch_and_finish
-        # Handing small samples over one by one would cost as much as decoding them, and reading one
-        # between each two pictures would find the processor's cache cold.
-        group = 16 if first.weight() < 1 << 18 and not preparer.may_be_clip(first) else 1
-        yield from ordered_map(lambda it: _attempt(finish, it), outcomes, self.threads, group=group, depth=2)
+            steps.insert(0, self._fetch)
+
+        # A decoder leaves the processor's caches cold, so each step takes a whole group before the next.
+        def prepare(group: list[Outcome]) -> list[Outcome]:
+            for step in steps:
+                group = [self._attempt(step, outcome) for outcome in group]
+            return group
+
+        groups = ordered_map(prepare, in_groups(outcomes, self._group_size(first)), self.threads, depth=2)
+        with contextlib.closing(groups):
+            yield from itertools.chain.from_iterable(groups)
+
+    def _group_size(self, sample: Sample) -> int:
+        """Handing small samples to threads one by one would cost as much as decoding them."""
+        geometry = self.preparer.geometry
+        if sample.weight() >= 1 << 18 or self.preparer.may_be_clip(sample):
+            return 1
+        pixels = math.prod(geometry.size + geometry.view_shape) if self.preparer.codes else 1
+        return max(1, min(16, _CHUNK_BYTES // (3 * pixels)))
 
     def _points_elsewhere(self, sample: Sample) -> bool:
         """Whether the unit's pictures are likely to come over a network, one by one."""
@@ -157,17 +174,19 @@ class Lane:
         self.preparer.fetch(sample)
         return sample
 
-    def _fetch_and_finish(self, sample: Sample) -> Prepared:
-        return self.preparer.finish(self._fetch(sample))
-
-
-def _attempt(step: Callable[[Sample], Outcome], outcome: Outcome) -> Outcome:
-    if not isinstance(outcome, Sample):
-        return outcome
-    try:
-        return step(outcome)
-    except SampleError as error:
-        return Skip(outcome.key, describe(error), error.expected)
+    def _attempt(self, step: Callable[[Any], Outcome], outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, (Sample, Cut)):
+            return outcome
+        try:
+            return step(outcome)
+        except SampleError as error:
+            return Skip(outcome.key, describe(error), error.expected)
+        except Exception as error:
+            if not self.context.salvage:
+                raise
+            return Skip(
+                outcome.key, describe(error)
+            )  # The unit will stand, so it must account for all it read.
 
 
 class _Gathered:

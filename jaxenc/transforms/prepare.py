@@ -1,7 +1,6 @@
 """One sample, from its source to what the devices and the writer need: filter, fetch, decode, cut."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +22,19 @@ class Codes(NamedTuple):
     suffix: str
     dtype: str
     shape: tuple[int, ...]
+
+
+class Cut(NamedTuple):
+    """A sample whose pictures are decoded and cropped."""
+
+    sample: Sample
+    images: list[tuple[list[np.ndarray], tuple[int, ...]]]
+    """The frames of each, and the leading axes they fill."""
+    masks: list[tuple[Slot, np.ndarray]]
+
+    @property
+    def key(self) -> str:
+        return self.sample.key
 
 
 class Prepared(NamedTuple):
@@ -86,32 +98,38 @@ class Preparer:
                     data = fetch.fetch(cell, sample.base, self.downloads, self.retries, trusted=trusted)
                     sample.fetched[slot.source] = data
 
-    def finish(self, sample: Sample) -> Prepared:
+    def cut(self, sample: Sample) -> Cut:
+        roles = self.layout.roles(sample)
         if self.codes is None:
-            self.layout.roles(sample)
             for group in (sample.members, sample.fetched):
                 group.update({name: read_file(it.url) for name, it in group.items() if isinstance(it, File)})
+            return Cut(sample, [], [])
+        draw = Draw.of(self.seed, sample.origin or (0, 0))
+        images = [_naming(self._frames, sample, slot, draw) for slot in roles.images]
+        kept = (slot for slot in roles.masks if self.fields.is_kept(slot.name))
+        return Cut(sample, images, [(slot, _naming(self._mask, sample, slot, draw)) for slot in kept])
+
+    def finish(self, cut: Cut) -> Prepared:
+        sample = cut.sample
+        if self.codes is None:
             return Prepared(sample.key, *sample.to_record())
         roles = self.layout.roles(sample)
         # A path or URL is worth keeping; a cell that holds the picture itself is not.
         taken = [slot.source for slot in (*roles.images, *roles.masks) if _is_replaced(sample, slot)]
         values = self.fields.select(fields.FieldView(sample, self.text_encoding, taken))
-        draw = Draw.of(self.seed, sample.origin or (0, 0))
         slots, masks, frames = [], [], []
-        for slot in roles.images:
-            cut, shape = _naming(slot, functools.partial(self._frames, sample, slot, draw))
+        for slot, (own, shape) in zip(roles.images, cut.images, strict=True):
             kind = "video" if len(shape) > len(self.geometry.view_shape) else "image"
             name = self.fields.encoded_name(slot.name if self.layout.several else kind, self.codes.suffix)
             fields.add(values, name, records.Tensor(self.codes.dtype, shape + self.codes.shape))
-            slots.append((name, len(cut)))
-            frames += cut
-        for slot in roles.masks:
-            if self.fields.is_kept(slot.name):
-                name = self.fields.new_names.get(slot.name, slot.name)
-                masks.append(name)
-                if slot.is_column:
-                    values.pop(name, None)
-                fields.add(values, name, _naming(slot, functools.partial(self._mask, sample, slot, draw)))
+            slots.append((name, len(own)))
+            frames += own
+        for slot, mask in cut.masks:
+            name = self.fields.new_names.get(slot.name, slot.name)
+            masks.append(name)
+            if slot.is_column:
+                values.pop(name, None)
+            fields.add(values, name, mask)
         return Prepared(sample.key, *records.serialize(values), tuple(slots), tuple(masks), tuple(frames))
 
     def _frames(self, sample: Sample, slot: Slot, draw: Draw) -> tuple[list[np.ndarray], tuple[int, ...]]:
@@ -153,8 +171,8 @@ def _is_replaced(sample: Sample, slot: Slot) -> bool:
     return not is_text or slot.source == TEMPLATE
 
 
-def _naming(slot: Slot, work: Callable[[], Any]) -> Any:
+def _naming(work: Callable[[Sample, Slot, Draw], Any], sample: Sample, slot: Slot, draw: Draw) -> Any:
     try:
-        return work()
+        return work(sample, slot, draw)
     except SampleError as error:
         raise SampleError(f"{slot.source}: {error}") from None

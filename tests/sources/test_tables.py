@@ -1,5 +1,6 @@
 import base64
 import datetime
+import errno
 import gzip
 import json
 from pathlib import Path
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from making import column, noise, png, write
+
+from jaxenc.sample import read_file
 
 CLEAN = 'path,caption,score,id\np/a.png,"red, café",0.25,007\np/b.png,NA,1.5,010\n'
 SEMICOLONS = "path;caption;score;id\r\np/a.png;red, café;0,25;007\r\np/b.png;NA;1,5;010\r\n"
@@ -186,3 +189,17 @@ def test_tables_that_name_their_columns_differently(encode):
 def test_a_spreadsheets_error_is_a_missing_number_and_leaves_the_column_numeric(encode, cell):
     write({"a.png": png(0), "x.csv": f"path,label,note\na.png,{cell},{cell}\na.png,4,fine\n"})
     assert [(record["label"], record["note"]) for record in encode("x.csv")] == [(None, cell), (4, "fine")]
+
+
+def test_a_failing_disk_fails_the_shard_or_is_accounted_for(cli, pixels, status, monkeypatch):
+    def failing(url, **options):
+        if url.endswith("b.png"):
+            raise OSError(errno.EIO, "Input/output error")
+        return read_file(url, **options)
+
+    write({"a.png": png(0), "b.png": png(1), "c.png": png(2), "x.csv": "path\na.png\nb.png\nc.png\n"})
+    monkeypatch.setattr("jaxenc.transforms.fetch.read_file", failing)
+    assert "Input/output error" in pixels("x.csv", exit=1)
+    pixels("x.csv", "--skip_bad_shards")
+    assert (status()["written"], status()["skipped"]) == (2, 1)
+    cli("verify", "--input=out")
