@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 from PIL import Image
 
@@ -104,6 +104,7 @@ def unmask(model: Model, codes: Any, condition: Any, done: float, key: Any) -> j
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     Path(GRID.value).parent.mkdir(parents=True, exist_ok=True)
     try:
         dataset = jaxenc.open_dataset(INPUT.value)

@@ -56,7 +56,8 @@ def _status_lines(report: dict[str, Any]) -> list[str]:
         if any(worker["state"] == "running" for worker in report["workers"]):
             lines.append(
                 f"{display.rate(report['images_per_second'])}; "
-                f"time left: {display.duration(report['seconds_left'])}."
+                f"time left: {display.duration(report['seconds_left'])}. "
+                "A worker that was killed shows as running for a minute; a rerun needn't wait."
             )
         else:
             lines.append("No worker is running. Run the job's command again to resume.")
@@ -94,6 +95,9 @@ def verify(settings: VerifySettings) -> int:
         return 1
     counts = ", ".join(f"{dataset[name]:,} {name}" for name in ("written", "filtered", "skipped"))
     print(f"Sound: every record was read, and every checksum and count holds. {counts}.")
+    for shard in dataset["shards"]:
+        if shard["lost"]:
+            display.say(f"warning: only part of {shard['input']} could be read: {shard['lost']}")
     if not dataset["complete"]:
         display.say("But the job is unfinished. Run its command again to resume.")
     return int(not dataset["complete"])

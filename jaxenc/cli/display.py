@@ -87,10 +87,7 @@ def summary(outcome: Outcome, output: str) -> list[str]:
             f"Not complete: {tally}; shards unfinished: {outcome.remaining:,}"
             + (f" ({failed})." if failed else ".")
         )
-        lines.append(
-            "Repair the inputs and run the same command again to resume. To go on without what is lost, "
-            "add --skip_bad_shards or --max_loss=1."
-        )
+        lines.append("Mend what made them fail, and run the command again to resume.")
     if counts["skipped"]:
         lines.append(
             "`jaxenc status --skipped` with this folder as --input lists the skipped samples and why."

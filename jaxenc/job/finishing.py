@@ -57,12 +57,25 @@ def all_finished(store: Store, plan: Plan) -> bool:
     return all(len(receipts.finished_among(store, units)) == len(units) for units in reversed(folders))
 
 
+def _is_unusable(counts: Mapping[str, Any]) -> bool:
+    return not counts["written"] and bool(counts["skipped"] or not counts["filtered"])
+
+
+def reopen_unusable(store: Store, plan: Plan, progress: Progress) -> None:
+    """A job that ended with no usable sample starts over, since the cause may have been mended."""
+    if progress.remaining() or totals(progress.finished.values())["written"] or not all_finished(store, plan):
+        return
+    if _is_unusable(totals(Progress(store, plan).load().finished.values())):
+        receipts.reopen(store, [(unit, plan.shard_name(unit)) for unit in range(len(plan.units))])
+        progress.finished.clear()
+
+
 def complete(store: Store, plan: Plan, progress: Progress) -> dict[str, Any]:
     """`progress` must cover the whole plan. Workers that do this at once write the same bytes."""
     if missing := reopen_missing(store, plan, progress):
         raise UnitError(f"{store.path(missing[0])} has gone or changed since it was written")
     document = describe_dataset(plan, progress.finished)
-    if not document["written"] and (document["skipped"] or not document["filtered"]):
+    if _is_unusable(document):
         raise UnitError(
             f"no sample was usable: {document['skipped']} were skipped and {document['filtered']} filtered. "
             f"The samples have {', '.join((*plan.layout.images, *plan.layout.sidecars))}; "

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxenc import manifest, shards
 from jaxenc.errors import RequestError
+from jaxenc.job import receipts
 from jaxenc.job.settings import Job
 from jaxenc.sources.base import Input, Unit
 from jaxenc.storage.store import Store
@@ -68,10 +69,10 @@ class Plan:
             )
             differences += filter(None, [next(changed, None)])
         if differences:
-            raise RequestError(
-                f"{store.url} holds a different job: {'; '.join(differences)}. "
-                "Go back to its settings to resume it, or choose another --output"
-            )
+            advice = "Go back to its settings to resume it, or choose another --output"
+            if not store.names(receipts.RECEIPTS):
+                advice += ". It has finished no shard, so deleting the folder loses nothing"
+            raise RequestError(f"{store.url} holds a different job: {'; '.join(differences)}. {advice}")
 
 
 def read_plan(store: Store) -> Plan | None:

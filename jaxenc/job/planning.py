@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxenc.errors import RequestError, SampleError, UnitError
+from jaxenc.job import mistakes
 from jaxenc.job.plan import Plan
 from jaxenc.job.reading import Reader, Tally, context_for
 from jaxenc.job.settings import Encoding, Job, Reading
@@ -17,7 +18,7 @@ from jaxenc.sources import inputs as input_specs
 from jaxenc.sources.base import Input, Unit
 from jaxenc.sources.formats import open_source
 from jaxenc.transforms import fetch, layout, video
-from jaxenc.transforms.fields import Fields, FieldView
+from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.prepare import Codes, apply_template
 
 _FIRST_SAMPLES = 64
@@ -35,7 +36,8 @@ def make_plan(
     """Raises UnitError if nothing could be read, and RequestError if what was read won't do."""
     input_specs.require_present(inputs)
     units, classes = _split(reading, inputs)
-    samples = _first_samples(reading, inputs, units)
+    samples = _first_samples(reading, inputs, units, classes)
+    mistakes.require_comparable(reading, samples, classes)
     chosen = reading.image_fields or ((layout.TEMPLATE,) if reading.path_template else ())
     found = layout.settle(samples, chosen, reading.mask_fields)
     if found is None:
@@ -48,7 +50,10 @@ def make_plan(
     if encoding:
         if any(_has_clip(sample, found) for sample in samples):
             video.require_decoder()
-        _warn_of_unknown_fields(encoding.fields, samples, found, log)
+        for warning in mistakes.warnings(encoding.fields, samples, found, classes):
+            log(f"warning: {warning}")
+    if classes:
+        log(f"Labels: {mistakes.numbered(classes)}.")
     if reading.limit is not None:
         units = _first_inputs(reading, inputs, units, found, classes)
     model = _describe_model(encoding, tokenizer, found) if encoding and tokenizer else None
@@ -80,9 +85,11 @@ def _spread(units: list[tuple[int, Unit]]) -> Iterator[tuple[int, Unit]]:
     yield from units[-1:]
 
 
-def _first_samples(reading: Reading, inputs: list[Input], units: list[Unit]) -> list[Sample]:
+def _first_samples(
+    reading: Reading, inputs: list[Input], units: list[Unit], classes: list[str]
+) -> list[Sample]:
     """Of each format, the start of the first unit that has pictures."""
-    reader = Reader(inputs, context_for(reading, salvage=True))
+    reader = Reader(inputs, context_for(reading, None, classes, salvage=True))
     unknown, known = reading.names_used(), set[str]()
     samples: list[Sample] = []
     failure, named = None, reading.image_fields or reading.path_template
@@ -145,19 +152,6 @@ def _has_clip(sample: Sample, found: layout.Layout) -> bool:
             if slot.extension in CLIPS or fetch.extension(path or "") in CLIPS:
                 return True
     return False
-
-
-def _warn_of_unknown_fields(
-    fields: Fields, samples: list[Sample], found: layout.Layout, log: Callable[[str], None]
-) -> None:
-    """Not an error, since the field may first appear in a later shard."""
-    known = {"key", "input_ids", "source_shard", "image", "video", *found.images, *found.masks}
-    known |= {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments")}
-    for sample in samples:
-        known.update(FieldView(sample, None).sources, sample.columns, sample.members)
-    for name in (*fields.keep, *fields.drop, *fields.new_names, *fields.arrays):
-        if name not in known and name not in fields.new_names.values():
-            log(f"warning: the first samples have no field {name!r}, only {layout.members_seen(samples)}")
 
 
 def _first_inputs(

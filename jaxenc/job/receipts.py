@@ -18,7 +18,7 @@ from jaxenc.storage.store import Store, checksum
 SKIPPED = "skipped"
 CHECKPOINTS = f"{PROGRESS}/checkpoints"
 DRAFTS = f"{PROGRESS}/drafts"
-_RECEIPTS = f"{PROGRESS}/receipts"
+RECEIPTS = f"{PROGRESS}/receipts"
 _UNITS_A_FOLDER = 1000  # So that a worker lists only the receipts near its own share.
 
 
@@ -51,7 +51,7 @@ class Receipt(NamedTuple):
 
 
 def _folder(unit: int) -> str:
-    return f"{_RECEIPTS}/{unit // _UNITS_A_FOLDER:03d}"
+    return f"{RECEIPTS}/{unit // _UNITS_A_FOLDER:03d}"
 
 
 def receipt_name(unit: int) -> str:

@@ -109,6 +109,7 @@ class _Run:
             index, count = self.worker if self.settings.hosts.worker_count else (0, 1)
             span = range(len(plan.units) * index // count, len(plan.units) * (index + 1) // count)
             progress = Progress(store, plan, span).load()
+            finishing.reopen_unusable(store, plan, progress)
             opening.require_unchanged(store, plan, progress, self.inputs, reading, log)
             for name in (
                 finishing.reopen_missing(store, plan, progress) if count == 1 or store.is_local else ()

@@ -137,7 +137,7 @@ class Writer:
         tried = shard.signatures.total() + shard.unexpected
         failure = None
         if ending.failure and not self._settings.skip_bad_shards:
-            failure = ending.failure
+            failure = f"{ending.failure} (--skip_bad_shards keeps what can be read)"
         elif shard.unexpected > self._settings.max_loss * tried:
             failure = (
                 f"{shard.unexpected} of {tried} samples were lost, the first being {shard.first_loss} "

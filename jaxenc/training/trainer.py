@@ -84,7 +84,7 @@ def _fit(
         log(f"Using {count} of {len(devices)} devices, since they must share --batch_size evenly.")
     mesh = Mesh(np.array(devices[:count]), ("batch",))
     copied, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
-    take_step = jax.jit(fitter.step, in_shardings=(copied, split), out_shardings=copied)
+    jitted = jax.jit(fitter.step, in_shardings=(copied, split), out_shardings=copied)
     reconstruct = jax.jit(fitter.reconstruct)
     held_out = crops.held_out()
     state = folder.restore(jax.device_put(fitter.start(trained=settings.model is not None), copied))
@@ -98,7 +98,10 @@ def _fit(
 
     if first == settings.steps:  # The run may have been killed between its last checkpoint and its export.
         return export()
-    images, losses, since = crops.batch(first, settings.batch_size), [], time.monotonic()
+    log("Compiling the step.")
+    images = crops.batch(first, settings.batch_size)
+    take_step = jitted.lower(state, images).compile()
+    losses, since = [], time.monotonic()
     with noting_stop() as stop:
         for step in range(first + 1, settings.steps + 1):
             state, loss = take_step(state, images)

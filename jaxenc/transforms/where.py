@@ -31,13 +31,17 @@ Node = tuple[Any, ...]
 """("name", text), ("value", x), ("null", a), ("not", a), ("and" | "or", a, b, ...) or (operator, a, b)."""
 
 
+class Incomparable(SampleError):
+    """As a word is with a number."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Condition:
     tree: Node
     names: frozenset[str]
 
     def holds(self, lookup: Lookup) -> bool:
-        """Raises SampleError where a value can't be compared, such as a word with a number."""
+        """Raises Incomparable, or whatever `lookup` does."""
         return _holds(self.tree, lookup)
 
 
@@ -141,7 +145,7 @@ def _holds(node: Node, lookup: Lookup) -> bool:
         return bool(_OPERATORS[kind](*_comparable(*values)))
     except (TypeError, ValueError):
         names = " and ".join(value for source, value in parts if source == "name")
-        raise SampleError(
+        raise Incomparable(
             f"--where can't compare {values[0]!r:.60} with {values[1]!r:.60} ({names})"
         ) from None
 

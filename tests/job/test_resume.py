@@ -282,3 +282,27 @@ def test_non_finite_values_are_never_written(pixels, status, monkeypatch):
     pixels("d", "--model=tiny")
     assert [record["key"] for record in jaxenc.open_dataset("out")] == ["a", "c"]
     assert "non-finite" in status()["skipped_samples"][0]["reason"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_job_with_no_usable_sample_starts_over_once_the_cause_is_mended(pixels, status, workers):
+    write({"x.csv": "path\na.png\nb.png\n"})
+    shares = [
+        ("--shard_size=1", "--max_loss=1", f"--worker_index={i}", f"--worker_count={workers}")
+        for i in range(workers)
+    ]
+    said = [pixels("x.csv", *share, exit=int(share is shares[-1])) for share in shares]
+    assert "no sample was usable" in said[-1]
+    write({"a.png": png(0), "b.png": png(1)})
+    for share in shares:
+        pixels("x.csv", *share)
+    assert [status()[name] for name in ("complete", "written", "skipped")] == [True, 2, 0]
+
+
+def test_the_advice_fits_the_failure(pixels):
+    write({"cut.tar": tar_bytes(captioned(range(4)))[:7000], "in/a.png": png(0)})
+    said = pixels("cut.tar", "--output=cut", exit=1)
+    assert "--skip_bad_shards" in said and "--max_loss" not in said
+    said = pixels("in", "--resize=none", "--resolution=32", exit=1)
+    assert "--max_loss" in said and "--skip_bad_shards" not in said
+    assert "deleting the folder loses nothing" in pixels("in", exit=2)

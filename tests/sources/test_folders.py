@@ -156,3 +156,27 @@ def test_a_prepared_tfds_dataset(encode, pixels):
     np.testing.assert_array_equal(records[1]["image_codes"], noise(1))
     assert jaxenc.open_dataset("out").manifest["classes"] == ["cat", "dog"]
     assert len(encode("pets/1.0.0", "--input_split=test")) == 1
+
+
+def test_a_class_compared_by_name_is_a_wrong_request_that_gives_the_numbers(pixels, tmp_path):
+    write({"in/cat/a.png": png(0), "in/dog/b.png": png(1)})
+    assert "0 is cat, 1 is dog" in pixels("in", "--where=label == 'dog'", exit=2)
+    assert not (tmp_path / "out").exists()
+    said = pixels("in", "--where=label == 1")
+    assert "0 is cat, 1 is dog" in said and "1 written, 1 filtered" in said
+
+
+@pytest.mark.parametrize(("picture", "mask"), [("0.png", "0_mask.png"), ("images/0.png", "masks/0.png")])
+def test_masks_that_are_not_paired_get_a_warning_and_a_table_pairs_them(
+    pixels, encode, tmp_path, picture, mask
+):
+    write({picture: png(0), mask: png(1)}, "in")
+    write({"x.csv": f"image,mask\nin/{picture},in/{mask}\n"})
+    (record,) = encode("x.csv")
+    np.testing.assert_array_equal([record["image_codes"], record["mask"]], [noise(0), noise(1)])
+    assert "looks like a mask" in pixels("in", "--output=loose")
+
+
+def test_a_mistyped_field_gets_the_nearest_name(pixels):
+    write({"in/a.png": png(0), "in/a.txt": "a"})
+    assert "did you mean 'caption'?" in pixels("in", "--keep=captoin")

@@ -1,0 +1,63 @@
+"""Mistakes in a request that its first samples give away."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from jaxenc.errors import RequestError, SampleError
+from jaxenc.job.settings import Reading
+from jaxenc.sample import MASK_NAMES, Sample
+from jaxenc.transforms.fields import Fields, FieldView
+from jaxenc.transforms.layout import Layout
+from jaxenc.transforms.where import Incomparable
+
+_CLASSES_SHOWN = 10
+_MASK_FOLDERS = MASK_NAMES | {"annotations", "segmentations"}
+
+
+def numbered(classes: list[str]) -> str:
+    shown = ", ".join(f"{label} is {name}" for label, name in enumerate(classes[:_CLASSES_SHOWN]))
+    return shown + f", and so on to {len(classes) - 1}" * (len(classes) > _CLASSES_SHOWN)
+
+
+def require_comparable(reading: Reading, samples: list[Sample], classes: list[str]) -> None:
+    """A word among numbers spoils its sample. A `--where` that can compare no sample is itself wrong."""
+    condition, failure = reading.condition(), None
+    if condition is None:
+        return
+    for sample in samples:
+        try:
+            if not sample.problem:
+                condition.holds(FieldView(sample, reading.text_encoding).lookup)
+                return
+        except Incomparable as error:
+            failure = failure or error
+        except SampleError:
+            continue
+    if failure:
+        hint = f". Labels are numbers: {numbered(classes)}" if classes and "label" in condition.names else ""
+        raise RequestError(f"{failure}{hint}")
+
+
+def warnings(fields: Fields, samples: list[Sample], layout: Layout, classes: list[str]) -> Iterator[str]:
+    """These aren't errors: a field may first appear in a later shard, and a picture may be called a mask."""
+    seen = dict.fromkeys(name for sample in samples for name in FieldView(sample, None).sources)
+    known = {"key", "input_ids", "source_shard", "image", "video", *layout.images, *layout.masks}
+    known |= {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments")}
+    known.update(seen, fields.new_names.values(), *(s.columns.keys() | s.members.keys() for s in samples))
+    for name in (*fields.keep, *fields.drop, *fields.new_names, *fields.arrays):
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"they have {', '.join(list(seen)[:50])}"
+            yield f"the first samples have no field {name!r}; {hint}"
+    keys = {sample.key for sample in samples}
+    strays = [name for name in classes if name.lower() in _MASK_FOLDERS]
+    for key in sorted(keys):
+        found = re.fullmatch(r"(.+)[_-]([A-Za-z]+)", key)
+        if found and found[1] in keys and found[2].lower() in MASK_NAMES:
+            strays.append(key)
+    if strays:
+        yield (
+            f"{strays[0]} looks like a mask, but will be encoded as a picture of its own. A mask goes beside "
+            "its picture as NAME.mask.png, or in a table's `mask` column"
+        )
