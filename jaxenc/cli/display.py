@@ -24,7 +24,7 @@ def duration(seconds: float | None) -> str:
 
 
 def rate(per_second: float) -> str:
-    return f"{per_second:,.{int(per_second < 100)}f} images/s"
+    return f"{per_second:,.{(per_second < 100) + (0 < per_second < 1)}f} images/s"
 
 
 def size(count: float) -> str:

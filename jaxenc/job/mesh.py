@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxenc.errors import UnitError
 from jaxenc.job.batching import Result
-from jaxenc.models.backend import compiler_options, default_batch_size
+from jaxenc.models.backend import compiler_options, default_batch_size, usable_devices
 from jaxenc.models.steps import encode_step
 from jaxenc.models.tokenizer import Tokenizer
 
@@ -23,10 +23,10 @@ class MeshStep:
         model = tokenizer.autoencoder
         assert model is not None
         self.batch_size = batch_size or default_batch_size(model.architecture, *size, tokenizer.precision)
-        self.shape = (self.batch_size * jax.local_device_count(), *size, 3)
-        mesh = Mesh(np.array(jax.devices() if pod else jax.local_devices()), ["data"])
+        mesh = Mesh(np.array(jax.devices() if pod else usable_devices(model.architecture, *size)), ["data"])
+        self.shape = (self.batch_size * len(mesh.local_devices), *size, 3)
         self._by_image, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
-        self._devices = mesh.size
+        self._whole_shape = (self.batch_size * mesh.size, *size, 3)
         encode, params = encode_step(model, tokenizer.pixel_range, tokenizer.precision, jax.default_backend())
 
         def step(params: Any, images: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -36,21 +36,16 @@ class MeshStep:
         sharded = jax.shard_map(
             step, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False
         )
-        images = jax.ShapeDtypeStruct(
-            (self.batch_size * mesh.size, *size, 3), np.uint8, sharding=self._by_image
-        )
+        images = jax.ShapeDtypeStruct(self._whole_shape, np.uint8, sharding=self._by_image)
         with self._explaining_memory():
             self._params = jax.tree.map(lambda leaf: _place(np.asarray(leaf), everywhere), params)
             options = compiler_options(jax.local_devices()[0])
             self._step = jax.jit(sharded, compiler_options=options).lower(self._params, images).compile()
 
-    def _split(self, local: np.ndarray) -> jax.Array:
-        rows = len(local) // jax.local_device_count() * self._devices
-        return jax.make_array_from_process_local_data(self._by_image, local, (rows, *local.shape[1:]))
-
     def submit(self, batch: np.ndarray) -> Any:
         with self._explaining_memory():
-            outputs = self._step(self._params, self._split(batch))
+            images = jax.make_array_from_process_local_data(self._by_image, batch, self._whole_shape)
+            outputs = self._step(self._params, images)
             for shard in (shard for output in outputs for shard in output.addressable_shards):
                 shard.data.copy_to_host_async()
             return outputs

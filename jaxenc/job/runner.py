@@ -216,6 +216,7 @@ class _Run:
 
             size, pod = self.encoding.geometry.size, self.settings.hosts.mesh == "pod"
             step = MeshStep(self.tokenizer, size, self.codes.dtype, self.encoding.batch_size, pod=pod)
+            self.tokenizer = None  # The step has its own copy of the weights that it needs.
             encode = batching.Batcher(step, self.cluster if pod else None).encode
             meter.seconds["compiling"], meter.started = meter.elapsed, time.monotonic()  # type: ignore[assignment]
         with _tracing(self.settings.profile) as trace:

@@ -40,9 +40,27 @@ def cpu_device_count() -> int:
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
     if len(quota) == 2 and quota[0] > 0:
         cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return max(1, min(cores, _host_memory() // 2 // _MEMORY_PER_CPU_DEVICE))
+
+
+def usable_devices(architecture: Architecture, height: int, width: int) -> list[Any]:
+    """This host's devices. CPU devices share its memory, so large images may get fewer of them."""
+    devices = jax.local_devices()
+    if devices[0].platform != "cpu":
+        return devices
+    each = 3 * 4 * _largest_activation(architecture, height, width)
+    return devices[: max(1, _host_memory() // 2 // each)]
+
+
+def _host_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    memory = min([physical, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")])
-    return max(1, min(cores, memory // 2 // _MEMORY_PER_CPU_DEVICE))
+    return min([physical, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")])
+
+
+def _largest_activation(architecture: Architecture, height: int, width: int) -> int:
+    """The values in it, for one image: 2**23 for f16 at 256 px."""
+    widths = [architecture.stem_width, *(w >> 2 * level for level, w in enumerate(architecture.widths))]
+    return height * width * max(widths)
 
 
 def _numbers(name: str) -> list[int]:
@@ -95,8 +113,7 @@ def default_batch_size(
 ) -> int:
     """Images in one step for a `jax.Device`, by default this host's first."""
     device = device or jax.local_devices()[0]
-    widths = [architecture.stem_width, *(w >> 2 * level for level, w in enumerate(architecture.widths))]
-    values = height * width * max(widths)  # In an image's largest activation: 2**23 for f16 at 256 px.
+    values = _largest_activation(architecture, height, width)
     if device.platform == "cpu":
         # Images go one at a time. A batch only spreads the cost of a call, and the last one's
         # padding is wasted, so it is kept to about a second.

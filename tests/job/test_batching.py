@@ -87,3 +87,15 @@ def test_the_summary_and_the_profile(pixels):
         part in said for part in ("images/s", "waiting for input", "device", "writing", "To go faster")
     )
     assert list(Path("trace").rglob("*.xplane.pb"))
+
+
+def test_large_images_get_only_the_cpu_devices_that_memory_allows(monkeypatch):
+    from jaxenc.job.mesh import MeshStep
+    from jaxenc.models import backend
+
+    tokenizer, images = jaxenc.load_tokenizer("tiny"), np.stack([noise(0, 32, 32)])
+    assert len(backend.usable_devices(tokenizer.autoencoder.architecture, 32, 32)) == 2
+    monkeypatch.setattr(backend, "_host_memory", lambda: 300_000)
+    step = MeshStep(tokenizer, (32, 32), "uint16", 1, pod=False)
+    assert step.shape == images.shape
+    np.testing.assert_array_equal(step.collect(step.submit(images)).codes, tokenizer.encode(images))

@@ -8,7 +8,7 @@ from model_files import load_case, publish, relative_error, seeded_model
 from jaxenc import load_tokenizer
 from jaxenc.models import steps
 from jaxenc.models.architecture import Architecture
-from jaxenc.models.cpu import convolution, features, network, winograd
+from jaxenc.models.cpu import convolution, features, layers, network, winograd
 from jaxenc.models.cpu.convolution import Filter, Plane, convolve
 from jaxenc.models.quantizers import best_match
 
@@ -143,3 +143,12 @@ def test_fast_uses_bfloat16_only_on_a_cpu_that_has_it(deep, make_step, monkeypat
 def test_f16_takes_this_path_and_tiny_does_not():
     assert network.pays_off(Architecture())
     assert not network.pays_off(load_tokenizer("tiny").autoencoder.architecture)
+
+
+def test_attention_over_many_keys_agrees_with_a_plain_softmax():
+    rng = np.random.default_rng(0)
+    keys, queries = (rng.normal(size=(1, count, 8)).astype(np.float32) * 5 for count in (4200, 300))
+    scores = queries[0].astype(float) @ keys[0].T / 8**0.5
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    wanted = weights @ keys[0] / weights.sum(axis=1, keepdims=True)
+    assert relative_error(jax.jit(layers.attend_to)(keys, queries)[0], wanted) < 1e-5

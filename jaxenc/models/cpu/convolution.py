@@ -39,7 +39,7 @@ class Plane:
     variance: jax.Array
     """Of each channel, over the image."""
     spare: jax.Array | None = None
-    """A finished array of the same shape as `data`. Overwriting it saves filling a new one with zeros."""
+    """A finished array of the same shape as `data`. Overwriting it saves filling a new one."""
 
     @classmethod
     def of(cls, x: jax.Array) -> "Plane":
@@ -98,7 +98,8 @@ def convolve(
         return out, (pivot[0, 0], offsets.sum(axis=(0, 1)), (offsets * offsets).sum(axis=(0, 1)))
 
     if into is None:
-        into = jnp.zeros((_room(height), _room(width), channels), jnp.float32)
+        # Any value would do. With a constant, XLA would fill every layer's array at the start, and hold all.
+        into = jnp.full((_room(height), _room(width), channels), x.mean[0])
     out, measured = lax.scan(visit, into, corners.astype(np.int32))
     pivots, sums, squares = measured
 
@@ -141,7 +142,7 @@ def _zero_margin(block: jax.Array, at: tuple, height: int, width: int) -> jax.Ar
 
 def _room(size: int) -> int:
     """A side with its margin: the padding, and the overhang of this plane's blocks or a halved one's."""
-    return size + 2 + max(6, size // 16)
+    return size + 2 + min(max(6, size // 16), 32)
 
 
 def _block_shape(height: int, width: int, f: Filter) -> tuple[int, int]:
@@ -152,7 +153,7 @@ def _block_shape(height: int, width: int, f: Filter) -> tuple[int, int]:
     limit = 50 if f.weights.shape[1] * f.weights.shape[2] <= 128 * 128 else 128
 
     def splits(size: int) -> list[tuple[int, int]]:
-        overhang = max(3, size // 16)
+        overhang = min(max(3, size // 16), 16)
         return [(n, -(-size // (n * tile))) for n in range(1, limit + 1) if -size % (n * tile) <= overhang]
 
     # A block costs its tiles (which the product takes in groups), its edges and a fixed overhead.

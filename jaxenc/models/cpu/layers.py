@@ -4,6 +4,7 @@ Each takes its weights first and its input last.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ Affine = tuple[np.ndarray, np.ndarray]
 """A matrix and a bias."""
 
 SEARCH_GROUP = 128
+_KEYS_AT_ONCE, _QUERIES_AT_ONCE = 1024, 256
 
 
 @jax.tree_util.register_dataclass
@@ -67,8 +69,40 @@ def attention(norm: Norm, query: Affine, value: Affine, x: Plane) -> Plane:
     """`query` holds the keys' projection too, and `value` the output's."""
     gain, offset = norm(x)
     normed = (x.image * gain[None, None] + offset[None, None]).reshape(1, x.height * x.width, -1)
-    mixed = dense(value, attend(dense(query, normed), normed, normed))
+    mixed = dense(value, attend_to(normed, dense(query, normed)))
     return dataclasses.replace(Plane.of(x.image + mixed.reshape(x.image.shape)), spare=x.spare)
+
+
+def attend_to(keys: jax.Array, queries: jax.Array) -> jax.Array:
+    """`attend(queries, keys, keys)` for a batch of one, with a running softmax where the keys are many.
+
+    XLA takes scratch space from malloc for each product. With all of a large image's keys in one, the
+    heap would fragment by gigabytes.
+    """
+    _, count, width = keys.shape
+    if count <= 4 * _KEYS_AT_ONCE:
+        return attend(queries, keys, keys)
+    parts = jnp.pad(keys[0], [(0, -count % _KEYS_AT_ONCE), (0, 0)]).reshape(-1, _KEYS_AT_ONCE, width)
+    real = (np.arange(len(parts) * _KEYS_AT_ONCE) < count).reshape(-1, 1, _KEYS_AT_ONCE)
+
+    def block(rows: jax.Array) -> jax.Array:
+        def add(so_far: Any, part: Any) -> tuple[Any, None]:
+            (old_top, total, mixed), (some, is_real) = so_far, part
+            scores = jnp.where(is_real, rows[0] @ some.T * width**-0.5, -jnp.inf)
+            top = jnp.maximum(old_top, scores.max(axis=1, keepdims=True))
+            weights, kept = jnp.exp(scores - top), jnp.exp(old_top - top)
+            return (
+                top,
+                kept * total + weights.sum(axis=1, keepdims=True),
+                kept * mixed + weights @ some,
+            ), None
+
+        nothing = jnp.zeros_like(rows[0])
+        first = (nothing[:, :1] - jnp.inf, nothing[:, :1], nothing)
+        _, total, mixed = jax.lax.scan(add, first, (parts, real))[0]
+        return (mixed / total)[None]
+
+    return map_blocks(block, queries, _QUERIES_AT_ONCE)
 
 
 def plain(conv: Filter, x: Plane) -> Plane:
