@@ -62,13 +62,3 @@ def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str
 def _cleaned(name: str) -> str:
     # The webdataset library doesn't decode a field that starts with underscores.
     return re.sub(r"[^\w-]", "_", name).lstrip("_")[:_NAME_LENGTH] or "field"
-
-
-def require_writable(store: Store) -> None:
-    """A bucket shows whether it can be written only when it is."""
-    if store.is_local:
-        nearest = os.path.abspath(store.url)
-        while not os.path.lexists(nearest):
-            nearest = os.path.dirname(nearest)
-        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
-            raise RequestError(f"can't write to {store.url}: {nearest} isn't a writable folder")

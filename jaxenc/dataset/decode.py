@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from jaxenc.dataset import sheet
-from jaxenc.dataset.checks import require_writable, safe_names
+from jaxenc.dataset.checks import safe_names
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.errors import RequestError
 from jaxenc.job.settings import require_at_least
@@ -79,7 +79,7 @@ def decode(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[int, t
 
 def _earlier_pictures(store: Store) -> set[str]:
     """Looks at a few of them, so that someone's own folder is refused before any work."""
-    require_writable(store)
+    store.require_writable()
     names = sorted(name for name in store.names() if not name.startswith("."))
     for name in (*(name for name in names if not name.endswith(".png")), *names[:: 1 + len(names) // 100]):
         _require_ours(store, name)

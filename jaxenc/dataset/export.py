@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from jaxenc.dataset.checks import require_writable
 from jaxenc.dataset.exports.part import Part
 from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
@@ -127,7 +126,7 @@ def _renamed(settings: ExportSettings, manifest: dict[str, Any]) -> dict[str, st
 
 
 def _claim(store: Store, asked: dict[str, object], notes: dict[str, object]) -> None:
-    require_writable(store)
+    store.require_writable()
     earlier = store.read_json(_MARKER)
     if not isinstance(earlier, dict):
         if others := sorted(name for name in store.names() if not name.startswith(".")):

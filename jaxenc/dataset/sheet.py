@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from jaxenc.dataset.checks import require_writable
 from jaxenc.errors import RequestError
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
@@ -36,7 +35,7 @@ class Sheet:
         if not self._name.lower().endswith(".png"):
             raise RequestError(f"--grid={url}: give a file name that ends in .png")
         self._store = Store(folder or slash or ".")
-        require_writable(self._store)
+        self._store.require_writable()
         if os.path.isdir(self._store.path(self._name)) or not is_ours(
             self._store.read(self._name) or _SIGNATURE
         ):

@@ -1,7 +1,6 @@
 """Starts a job in an output folder, or takes it up again: the checks that keep two jobs from mixing."""
 
 import contextlib
-import os
 import uuid
 from collections.abc import Callable
 
@@ -39,12 +38,7 @@ def require_usable(store: Store) -> None:
             store.remove(probe)
     except (UnitError, OSError) as error:
         raise RequestError(f"can't write to {store.url}: {describe(error)}") from None
-    if store.is_local:
-        nearest = os.path.abspath(store.url)
-        while not os.path.lexists(nearest):
-            nearest = os.path.dirname(nearest)
-        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
-            raise RequestError(f"can't write to {store.url}: {nearest} isn't a writable folder")
+    store.require_writable()
 
 
 def require_unchanged(

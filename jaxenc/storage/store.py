@@ -73,6 +73,15 @@ class Store:
         with open_uncached(self.path(name), timeout=300) as file:
             return checksum(file)
 
+    def require_writable(self) -> None:
+        """A bucket shows whether it can be written only when it is."""
+        if self.is_local:
+            nearest = os.path.abspath(self.url)
+            while not os.path.lexists(nearest):
+                nearest = os.path.dirname(nearest)
+            if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+                raise RequestError(f"can't write to {self.url}: {nearest} isn't a writable folder")
+
     def stage(self, *, folder: bool = False) -> scratch.Scratch:
         """A local file to write and then `publish`."""
         return scratch.Scratch(self._staging, folder=folder)
