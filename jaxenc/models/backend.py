@@ -26,11 +26,11 @@ def prepare_backend() -> None:
     # XLA uses only half of an AVX-512 register unless asked. A value that isn't flags names a file of them.
     if "xla_cpu_prefer_vector_width" not in flags and flags.lstrip()[:1] in ("", "-"):
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_prefer_vector_width=512".strip()
-    if "xla_force_host_platform_device_count" not in flags and jax.config.jax_num_cpu_devices < 0:
+    if "xla_force_host_platform_device_count" not in flags and jax.config.values["jax_num_cpu_devices"] < 0:
         # This fails if a backend is running already, as when a program calls a command: keep its devices.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_device_count())
-    if jax.config.jax_compilation_cache_dir is None and (folder := _cache_folder()):
+    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := _cache_folder()):
         jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
