@@ -35,7 +35,7 @@ def test_a_silent_server_times_out_and_a_rerun_completes(pixels, status):
     }
     with serve(routes) as server:
         assert "timed out" in pixels(f"{server.url}/{{0..2}}.tar", "--read_timeout=0.5", exit=1)
-        assert [failure["reason"][-18:] for failure in status()["failures"]][1] == "HTTP 404 Not Found"
+        assert "HTTP 404 Not Found" in status()["failures"][1]["reason"]
         routes["/1.tar"] = routes["/2.tar"] = SHARD
         pixels(f"{server.url}/{{0..2}}.tar")
     assert status()["written"] == 120
