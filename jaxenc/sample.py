@@ -16,6 +16,7 @@ from jaxenc.storage import locations
 from jaxenc.storage.streams import open_uncached
 
 MAX_MEMBER_BYTES = 1 << 30
+_TAR_OVERHEAD = 768  # A header and half a block of padding, for each member.
 
 PICTURES = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm avif heic heif jp2 j2k jxl tga psd "
@@ -99,6 +100,9 @@ class Sample:
         cells = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in self.columns.values())
         held = (*self.members.values(), *self.fetched.values(), *cells)
         return sum(len(value) for value in held if isinstance(value, bytes | str))
+
+    def weight_in_tar(self) -> int:
+        return self.weight() + _TAR_OVERHEAD * len(self.members)
 
     def digest(self, running: int) -> int:
         """Extends a checksum of all that a unit held, which tells a changed input from a moved one."""

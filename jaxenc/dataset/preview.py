@@ -30,7 +30,6 @@ from jaxenc.transforms.prepare import Codes
 _MAX_UNITS = 8
 _GRID = "preview.png"
 _COUNTING_SECONDS = 5
-_TAR_OVERHEAD = 768  # A header and half a block of padding, for each member.
 _RECORD_OVERHEAD, _SHARD_OVERHEAD, _LEAST_SHARD = 90, 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
 
 
@@ -235,7 +234,7 @@ def _count_inputs(plan: Plan, lane: Lane) -> int | None:
     try:
         with contextlib.closing(Reader(lane.inputs, lane.context).samples(*unknown[0], Tally())) as samples:
             for sample in samples:
-                first, passed = first + 1, passed + sample.weight() + _TAR_OVERHEAD * len(sample.members)
+                first, passed = first + 1, passed + sample.weight_in_tar()
                 if time.monotonic() > deadline:
                     first *= (sizes[0] or 0) / passed
                     break

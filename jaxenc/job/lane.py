@@ -23,7 +23,6 @@ from jaxenc.transforms.prepare import Codes, Cut, Prepared, Preparer
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_SAMPLES = 256
-_TAR_OVERHEAD = 768  # A header and half a block of padding, for each member.
 _DOWNLOADS_AHEAD = 16  # For each thread, so that one slow server doesn't idle the rest.
 
 
@@ -133,10 +132,8 @@ class Lane:
         outcomes: Iterator[Outcome] = (self._attempt(self._filter, sample) for sample in samples)
         steps: list[Callable[[Any], Outcome]] = [preparer.cut, preparer.finish]
         if self._points_elsewhere(first):
-            fetching, threads = (
-                functools.partial(self._attempt, self._fetch),
-                preparer.downloads.download_threads,
-            )
+            fetching = functools.partial(self._attempt, self._fetch)
+            threads = preparer.downloads.download_threads
             outcomes = ordered_map(fetching, outcomes, threads, depth=_DOWNLOADS_AHEAD)
         else:
             steps.insert(0, self._fetch)
@@ -184,9 +181,8 @@ class Lane:
         except Exception as error:
             if not self.context.salvage:
                 raise
-            return Skip(
-                outcome.key, describe(error)
-            )  # The unit will stand, so it must account for all it read.
+            # The unit will stand, so it must account for all it read.
+            return Skip(outcome.key, describe(error))
 
 
 class _Gathered:
@@ -201,7 +197,7 @@ class _Gathered:
 
     def weighed(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         for sample in samples:
-            self.read += sample.weight() + _TAR_OVERHEAD * len(sample.members)
+            self.read += sample.weight_in_tar()
             yield sample
 
     def add(self, outcome: Prepared | Skip | None) -> bool:
