@@ -36,8 +36,8 @@ from jaxenc.job.lane import Lane
 from jaxenc.job.loader import Loader
 from jaxenc.job.planning import codes_of, make_plan
 from jaxenc.job.settings import EncodeSettings
+from jaxenc.machine import usable_cores
 from jaxenc.sources.inputs import expand
-from jaxenc.threads import usable_cores
 
 SIDE, SHARDS, EACH = 256, 4, 1000
 Side = Callable[[], int]

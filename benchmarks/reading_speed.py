@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 import jaxenc
-from jaxenc import records, shards
+from jaxenc.format import records, shards
 from jaxenc.job import finishing
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress

@@ -1,4 +1,4 @@
-"""The three ways a job goes wrong, by how much each one stops."""
+"""The ways a job goes wrong, by how much each one stops."""
 
 
 class RequestError(ValueError):
@@ -7,6 +7,13 @@ class RequestError(ValueError):
 
 class UnitError(Exception):
     """A shard, or the storage under it, failed. A rerun may succeed. Commands exit 1."""
+
+
+class StorageError(UnitError):
+    """A disk, a network, a server or a pipe's command failed. It says nothing of the data behind it.
+
+    So no flag accepts it as damage, and nothing is removed on its word.
+    """
 
 
 class SampleError(Exception):

@@ -7,6 +7,8 @@
 import dataclasses
 from typing import Any
 
+from jaxenc.errors import RequestError
+
 
 def option(default: Any, help: str, *, commas: bool = True) -> Any:
     """A field that a flag sets. A list flag may be repeated; with `commas`, `a,b` is two items."""
@@ -16,3 +18,15 @@ def option(default: Any, help: str, *, commas: bool = True) -> Any:
 def required(help: str) -> Any:
     """A field whose flag must be given. Declare its dataclass `kw_only`."""
     return dataclasses.field(metadata={"help": help, "commas": False})
+
+
+def changed_from_default(settings: Any, *names: str) -> dict[str, Any]:
+    """Those of a dataclass's options `names`, by default all, that don't have their default value."""
+    fields = (field for field in dataclasses.fields(settings) if field.name in names or not names)
+    return {f.name: getattr(settings, f.name) for f in fields if getattr(settings, f.name) != f.default}
+
+
+def require_at_least(least: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value >= least:
+            raise RequestError(f"--{name}={value}: it must be at least {least}")

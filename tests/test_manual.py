@@ -28,6 +28,7 @@ def commands(texts):
     return [words for line in lines for part in line.split("&&") if (words := shlex.split(part, True))]
 
 
+@pytest.mark.slow
 def test_the_readme_runs_and_so_do_the_other_pages_snippets(cli, tmp_path):
     """Its `sh` blocks run as they are, but for installing and testing. A `bash` block needs real data."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -13,9 +13,8 @@ from jaxenc.dataset import sheet
 from jaxenc.dataset.checks import safe_names
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.errors import RequestError
-from jaxenc.job.settings import require_at_least
 from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
-from jaxenc.options import option, required
+from jaxenc.options import option, require_at_least, required
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
 from jaxenc.transforms.geometry import parse_resolution

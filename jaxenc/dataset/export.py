@@ -10,8 +10,7 @@ from jaxenc.dataset.exports.part import Part
 from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.job.settings import require_at_least
-from jaxenc.options import option, required
+from jaxenc.options import option, require_at_least, required
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 

@@ -10,21 +10,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxenc import records
 from jaxenc.dataset.sheet import Sheet
 from jaxenc.errors import RequestError, UnitError
+from jaxenc.format import records
 from jaxenc.job import tuning
 from jaxenc.job.lane import Chunk, Ending, Lane, Skip
 from jaxenc.job.plan import Plan
 from jaxenc.job.planning import codes_of, make_plan
-from jaxenc.job.reading import Reader, Tally
-from jaxenc.job.settings import EncodeSettings, Encoding, require_at_least
+from jaxenc.job.settings import EncodeSettings, Encoding
+from jaxenc.machine import usable_cores
 from jaxenc.models.tokenizer import Tokenizer
-from jaxenc.options import option
+from jaxenc.options import option, require_at_least
+from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources.base import Input
-from jaxenc.sources.inputs import expand
 from jaxenc.storage import locations
-from jaxenc.threads import usable_cores
 from jaxenc.transforms.prepare import Codes
 
 _MAX_UNITS = 8
@@ -81,7 +80,7 @@ class Preview:
 
 
 def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
-    inputs = expand(settings.reading.input, settings.reading.input_format)
+    inputs = settings.reading.find_inputs(log)
     grid = _outside(settings.grid, inputs)
     sheet = Sheet(grid)
     encoding, tokenizer = settings.encoding.load()

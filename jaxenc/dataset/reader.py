@@ -12,9 +12,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxenc import records, shards
 from jaxenc.dataset.checks import checked_dataset
 from jaxenc.errors import RequestError, UnitError
+from jaxenc.format import records, shards
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
 

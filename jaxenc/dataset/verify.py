@@ -7,17 +7,18 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxenc import records, shards
 from jaxenc.dataset.checks import checked_dataset
 from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.format import records, shards
+from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import receipts
 from jaxenc.job.finishing import describe_dataset
 from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
-from jaxenc.manifest import MANIFEST
+from jaxenc.machine import usable_cores
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
-from jaxenc.threads import ordered_map, usable_cores
+from jaxenc.threads import ordered_map
 
 _LINE_SECONDS = 30
 _DESCRIPTION = ("fingerprint", "model", "written", "filtered", "skipped", "fields", "classes")

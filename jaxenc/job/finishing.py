@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc import manifest, records
 from jaxenc.errors import UnitError
+from jaxenc.format import manifest, records
 from jaxenc.job import receipts
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress, totals

@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxenc.errors import SampleError, describe
 from jaxenc.job.plan import Plan
-from jaxenc.job.reading import Reader, Tally, context_for
-from jaxenc.job.settings import Encoding, Reading
-from jaxenc.sample import Sample
+from jaxenc.job.settings import Encoding
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources.base import Context, Input, Unit
+from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
 from jaxenc.threads import in_groups, ordered_map
 from jaxenc.transforms import fetch
@@ -72,7 +73,7 @@ class Lane:
         plan: Plan,
         indices: Sequence[int],
         inputs: list[Input],
-        reading: Reading,
+        reading: InputSettings,
         encoding: Encoding | None,
         codes: Codes | None,
         *,
@@ -90,11 +91,11 @@ class Lane:
             clips=encoding.clips,
             fields=encoding.fields,
             seed=encoding.seed,
-            max_pixels=encoding.max_pixels,
+            decoding=encoding.decoding,
             codes=codes,
         )
         units = [(index, plan.units[index]) for index in indices]
-        context = context_for(reading, plan.layout, plan.classes, salvage=salvage)
+        context = reading.context(plan.layout, plan.classes, salvage=salvage)
         return cls({unit.input: inputs[unit.input] for _, unit in units}, units, context, preparer)
 
     def part(self, index: int, count: int) -> "Lane":

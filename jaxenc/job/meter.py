@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from jaxenc.errors import UnitError
+from jaxenc.format.manifest import PROGRESS
 from jaxenc.job.lane import Chunk, Skip
 from jaxenc.job.writer import Failure
-from jaxenc.manifest import PROGRESS
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Callable
 
 from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.format.manifest import PROGRESS, read_manifest
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress
-from jaxenc.job.reading import Reader, Tally, context_for
-from jaxenc.job.settings import Reading
-from jaxenc.manifest import PROGRESS, read_manifest
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources.base import Input, file_stamps
 from jaxenc.sources.formats import FORMATS
 from jaxenc.storage.store import Store
@@ -46,14 +46,14 @@ def require_unchanged(
     plan: Plan,
     progress: Progress,
     inputs: list[Input],
-    reading: Reading,
+    reading: InputSettings,
     log: Callable[[str], None],
 ) -> None:
     """Refuses to go on if an input that is already encoded now holds other samples.
 
     Only inputs whose stamps have changed are read. One that has been deleted is taken on trust.
     """
-    reader = Reader(inputs, context_for(reading, plan.layout, plan.classes, salvage=True))
+    reader = Reader(inputs, reading.context(plan.layout, plan.classes, salvage=True))
     units = {index: plan.units[index] for index in progress.finished}
     files = [index for index, unit in units.items() if FORMATS[inputs[unit.input].format].extensions]
     stamps = dict(

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxenc import shards
 from jaxenc.errors import SampleError, UnitError
+from jaxenc.format import shards
 from jaxenc.job.meter import Meter
 from jaxenc.job.plan import read_plan
 from jaxenc.job.runner import run_job
-from jaxenc.job.settings import ConvertSettings, Encoding, Reading
+from jaxenc.job.settings import ConvertSettings
 from jaxenc.job.status import read_dataset
-from jaxenc.sample import Sample
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.sources.sample import Sample
 from jaxenc.storage.store import Store
-from jaxenc.transforms import image, prepare, video
+from jaxenc.transforms import image, slots, video
 from jaxenc.transforms.geometry import Draw, Geometry
 
 _CACHE_PIXELS = 1 << 27
@@ -33,7 +34,7 @@ class _Quiet:
         pass
 
 
-def open_pictures(reading: Reading, workdir: str, height: int, width: int) -> "Pictures":
+def open_pictures(reading: InputSettings, workdir: str, height: int, width: int) -> "Pictures":
     """Converts into `workdir`, or goes on with that. A changed input is refused, as in any job."""
     outcome = run_job(ConvertSettings(reading=reading, output=workdir), _Quiet())
     if not outcome.complete:
@@ -70,7 +71,7 @@ class Pictures:
         try:
             picture = self._decode(index)
             size = Geometry(self._resolution, resize and str(resize)).resized(*picture.size)  # type: ignore[arg-type]
-            image.check_pixels(*size, Encoding.max_pixels)
+            image.check_pixels(*size, image.Decoding.max_pixels)
             resized = picture.resize(size, Image.Resampling.LANCZOS)
         except SampleError:
             resized = None
@@ -85,10 +86,10 @@ class Pictures:
             record = self._reader(shard).read([index - (self._ends[shard - 1] if shard else 0)])[0]
         sample = Sample.from_record(record)
         slot = self._layout.roles(sample).images[0]
-        data: Any = prepare.content(sample, slot)
-        if not prepare.is_clip(data, slot):
-            return image.decode_picture(data, Encoding.max_pixels)[0]
-        frames = list(video.decode_frames(data, _CLIP_FRAMES, Encoding.max_pixels))
+        data: Any = slots.content(sample, slot)
+        if not slots.is_clip(data, slot):
+            return image.decode_picture(data, image.Decoding(), [])[0]
+        frames = list(video.decode_frames(data, _CLIP_FRAMES, image.Decoding.max_pixels))
         _CLIP_FRAMES.padding(len(frames))
         return frames[0]
 

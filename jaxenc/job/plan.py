@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
-from jaxenc import manifest, shards
 from jaxenc.errors import RequestError
+from jaxenc.format import manifest, shards
 from jaxenc.job import receipts
 from jaxenc.job.settings import Job
 from jaxenc.sources.base import Input, Unit

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxenc.errors import UnitError
-from jaxenc.manifest import MANIFEST, PROGRESS
+from jaxenc.format.manifest import MANIFEST, PROGRESS
 from jaxenc.storage.store import Store, checksum
 
 SKIPPED = "skipped"

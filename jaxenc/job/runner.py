@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from jaxenc.errors import RequestError, UnitError, describe
+from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import batching, finishing, opening, signals, tuning
 from jaxenc.job.cluster import Cluster, join
 from jaxenc.job.lane import Lane
@@ -26,8 +27,6 @@ from jaxenc.job.progress import Progress, totals
 from jaxenc.job.receipts import DRAFTS, Receipt
 from jaxenc.job.settings import ConvertSettings, EncodeSettings, Job
 from jaxenc.job.writer import Failure, Writer
-from jaxenc.manifest import MANIFEST
-from jaxenc.sources.inputs import expand
 from jaxenc.storage.store import Store
 from jaxenc.version import __version__
 
@@ -68,7 +67,7 @@ class _Run:
         self.settings, self.cluster, self.reporter = settings, cluster, reporter
         hosts, self.store = settings.hosts, Store(settings.output)
         self.worker = (hosts.worker_index or cluster.index, hosts.worker_count or cluster.count)
-        self.inputs = expand(settings.reading.input, settings.reading.input_format)
+        self.inputs = settings.reading.find_inputs(reporter.log)
         if cluster.index == 0:
             opening.require_usable(self.store)
         self.encoding, self.tokenizer, self.codes = None, None, None

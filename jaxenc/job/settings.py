@@ -1,6 +1,5 @@
 """What `encode` and `convert` can be asked, and the `Job`: the part of that which decides the output."""
 
-import codecs
 import dataclasses
 import hashlib
 import json
@@ -8,63 +7,12 @@ from typing import Any, Literal
 
 from jaxenc.errors import RequestError
 from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
-from jaxenc.options import option, required
-from jaxenc.storage import locations
-from jaxenc.storage.streams import Access
-from jaxenc.transforms import fetch
-from jaxenc.transforms.download import Downloads
+from jaxenc.options import changed_from_default, option, require_at_least, required
+from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.transforms.fields import Fields
 from jaxenc.transforms.geometry import Geometry
+from jaxenc.transforms.image import Decoding
 from jaxenc.transforms.video import Clips
-from jaxenc.transforms.where import Condition
-from jaxenc.transforms.where import parse as parse_condition
-
-
-def require_at_least(least: float, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value >= least:
-            raise RequestError(f"--{name}={value}: it must be at least {least}")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
-    input: tuple[str, ...] = required(
-        "A path, folder, glob, {a..b} range, gs://, s3://, hf:// or http(s):// URL, or pipe:COMMAND. "
-        "May be repeated."
-    )
-    input_format: str | None = option(
-        None, "webdataset, parquet, csv, tsv, jsonl, folder, tfds or converted. By default it is detected."
-    )
-    input_split: str | None = option(None, "The split of a TFDS input. By default train, or the only one.")
-    where: str | None = option(None, "Keep the samples for which this holds: 'a < 1 and b != null'.")
-    limit: int | None = option(None, "Take only the first N inputs, counted before filtering.")
-    shard_size: int | None = option(
-        None, "Inputs to a shard. By default 1,000 for folders and 10,000 for tables; a tar is one shard."
-    )
-    image_fields: tuple[str, ...] = option((), "The members or columns to encode. By default all pictures.")
-    mask_fields: tuple[str, ...] = option((), "The members or columns that are segmentation masks.")
-    path_template: str | None = option(None, "Builds a picture's path from a row: 'images/{id:06d}.jpg'.")
-    text_encoding: str | None = option(None, "The encoding of text that isn't Unicode, such as shift_jis.")
-    access: Access = dataclasses.field(default_factory=Access)
-    downloads: Downloads = dataclasses.field(default_factory=Downloads)
-
-    def __post_init__(self) -> None:
-        require_at_least(1, limit=self.limit, shard_size=self.shard_size)
-        self.names_used()
-        try:
-            codecs.encode("", self.text_encoding or "utf-8").decode(self.text_encoding or "utf-8")
-        except (LookupError, TypeError, AttributeError):
-            raise RequestError(f"--text_encoding={self.text_encoding}: there is no such encoding") from None
-
-    def condition(self) -> Condition | None:
-        return parse_condition(self.where) if self.where else None
-
-    def names_used(self) -> dict[str, str]:
-        """The field names that flags depend on, each with its flag."""
-        condition = self.condition()
-        names = dict.fromkeys(sorted(condition.names) if condition else (), "where")
-        in_template = fetch.template_names(self.path_template) if self.path_template else ()
-        return names | dict.fromkeys(in_template, "path_template")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,13 +50,13 @@ class Encoding:
     precision: Literal["auto", "exact", "fast"] = option("auto", "auto: exact on a CPU, otherwise fast.")
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
     seed: int = option(0, "Decides random crops and flips.")
-    max_pixels: int = option(250_000_000, "A picture with more pixels is skipped without being decoded.")
+    decoding: Decoding = dataclasses.field(default_factory=Decoding)
     geometry: Geometry = dataclasses.field(default_factory=Geometry)
     clips: Clips = dataclasses.field(default_factory=Clips)
     fields: Fields = dataclasses.field(default_factory=Fields)
 
     def __post_init__(self) -> None:
-        require_at_least(1, batch_size=self.batch_size, max_pixels=self.max_pixels)
+        require_at_least(1, batch_size=self.batch_size)
 
     def load(self) -> tuple["Encoding", Tokenizer]:
         """The tokenizer, and these settings with its resolution filled in."""
@@ -123,7 +71,7 @@ class Encoding:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvertSettings:
-    reading: Reading
+    reading: InputSettings
     output: str = required("The folder or gs:// path to write. Give it again to resume.")
     max_loss: float = option(0.5, "A shard fails if more than this share of its samples is skipped.")
     skip_bad_shards: bool = option(False, "Keep what can be read of a damaged shard, and count it as done.")
@@ -142,9 +90,6 @@ class EncodeSettings(ConvertSettings):
     encoding: Encoding
 
 
-_READING = ("input_split", "where", "limit", "shard_size", "image_fields", "mask_fields", "text_encoding")
-
-
 @dataclasses.dataclass(frozen=True)
 class Job:
     """All that decides the output, but for the inputs' bytes. Paths, hosts and batch sizes don't."""
@@ -154,15 +99,15 @@ class Job:
     """Plain JSON, by flag name; also `weights_hash`. The pixel range and precision are resolved."""
 
     @classmethod
-    def of(cls, reading: Reading, encoding: Encoding | None, tokenizer: Tokenizer | None) -> "Job":
-        settings = {name: getattr(reading, name) for name in _READING}
-        settings["path_template"] = reading.path_template and locations.redact(reading.path_template)
+    def of(cls, reading: InputSettings, encoding: Encoding | None, tokenizer: Tokenizer | None) -> "Job":
+        settings = reading.identity()
         if encoding and tokenizer:
             settings |= {
                 name: getattr(tokenizer, name) for name in ("weights_hash", "pixel_range", "precision")
             }
             for part in (encoding.geometry, encoding.clips, encoding.fields):
                 settings |= dataclasses.asdict(part)
+            settings |= changed_from_default(encoding.decoding)
             settings["seed"] = encoding.seed
         return cls("encode" if encoding else "convert", json.loads(json.dumps(settings)))
 
@@ -174,13 +119,9 @@ class Job:
         """In words. A setting that an older release didn't store had today's default."""
         if self.command != earlier.command:
             return [f"it was made by `{earlier.command}`, not `{self.command}`"]
-        parts = (Reading, Encoding, Geometry, Clips, Fields)
-        defaults = {f.name: f.default for part in parts for f in dataclasses.fields(part)}
         found = []
-        for name, now in self.settings.items():
-            then = (
-                earlier.settings[name] if name in earlier.settings else json.loads(json.dumps(defaults[name]))
-            )
+        for name in self.settings | earlier.settings:
+            then, now = earlier.settings.get(name), self.settings.get(name)
             if then != now and name == "weights_hash":
                 found.append(f"--model had other weights (hash {then[:12]}, now {now[:12]})")
             elif then != now:

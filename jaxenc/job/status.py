@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxenc.errors import RequestError
+from jaxenc.format.manifest import PROGRESS, read_manifest
 from jaxenc.job.finishing import describe_dataset
 from jaxenc.job.meter import BEAT_SECONDS, WORKERS
 from jaxenc.job.plan import read_plan
 from jaxenc.job.progress import Progress
-from jaxenc.manifest import PROGRESS, read_manifest
 from jaxenc.storage.locations import in_parallel
 from jaxenc.storage.store import Store
 

@@ -4,8 +4,8 @@ import os
 import shutil
 
 from jaxenc.job.lane import Lane
+from jaxenc.machine import usable_cores
 from jaxenc.storage import locations
-from jaxenc.threads import usable_cores
 
 _SHARED_MEMORY_A_WORKER = 64 << 20
 _WORTH_PROCESSES = 5000  # Samples. Starting a worker takes seconds.

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from jaxenc import records, shards
 from jaxenc.errors import UnitError, describe
+from jaxenc.format import records, shards
 from jaxenc.job import receipts
 from jaxenc.job.batching import Encoded
 from jaxenc.job.lane import Ending, Skip

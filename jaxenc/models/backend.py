@@ -1,7 +1,6 @@
 """How JAX is set up for a job, and the defaults that depend on the chip."""
 
 import contextlib
-import math
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +8,9 @@ from typing import Any, Literal
 import jax
 
 from jaxenc.errors import RequestError
+from jaxenc.machine import host_memory, usable_cores
 from jaxenc.models.architecture import Architecture
 
-_CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_PER_CPU_DEVICE = 1 << 30
 """A full-size model's activations at 512 px, with room to spare."""
 
@@ -36,11 +35,7 @@ def prepare_backend() -> None:
 
 def cpu_device_count() -> int:
     """One for each core that this process may use, as far as half its memory goes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    if len(quota) == 2 and quota[0] > 0:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return max(1, min(cores, _host_memory() // 2 // _MEMORY_PER_CPU_DEVICE))
+    return max(1, min(usable_cores(), host_memory() // 2 // _MEMORY_PER_CPU_DEVICE))
 
 
 def usable_devices(architecture: Architecture, height: int, width: int) -> list[Any]:
@@ -48,27 +43,19 @@ def usable_devices(architecture: Architecture, height: int, width: int) -> list[
     devices = jax.local_devices()
     if devices[0].platform != "cpu":
         return devices
-    each = 3 * 4 * _largest_activation(architecture, height, width)
-    return devices[: max(1, _host_memory() // 2 // each)]
+    each = working_bytes(architecture, height, width)
+    return devices[: max(1, host_memory() // 2 // each)]
 
 
-def _host_memory() -> int:
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")])
+def working_bytes(architecture: Architecture, height: int, width: int) -> int:
+    """What a CPU device needs for one image: three float32 activations."""
+    return 3 * 4 * _largest_activation(architecture, height, width)
 
 
 def _largest_activation(architecture: Architecture, height: int, width: int) -> int:
     """The values in it, for one image: 2**23 for f16 at 256 px."""
     widths = [architecture.stem_width, *(w >> 2 * level for level, w in enumerate(architecture.widths))]
     return height * width * max(widths)
-
-
-def _numbers(name: str) -> list[int]:
-    """The integers in a cgroup file; none if it is absent or says `max`."""
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
 
 
 def _cache_folder() -> Path | None:
@@ -109,9 +96,9 @@ def device_memory(device: Any) -> int | None:
 
 
 def default_batch_size(
-    architecture: Architecture, height: int, width: int, precision: str, device: Any = None
+    architecture: Architecture, height: int, width: int, precision: str, device: Any = None, reserved: int = 0
 ) -> int:
-    """Images in one step for a `jax.Device`, by default this host's first."""
+    """Images in one step for a `jax.Device`, by default the first, on which `reserved` bytes are taken."""
     device = device or jax.local_devices()[0]
     values = _largest_activation(architecture, height, width)
     if device.platform == "cpu":
@@ -122,5 +109,7 @@ def default_batch_size(
     # estimate for f16 is least at 32.
     wanted = min(256, max(8 if device.platform == "tpu" else 1, 2**28 // values))
     # Three such activations are alive at once. As much again is left for all else.
-    fitting = (device_memory(device) or 8 << 30) // (6 * values * (2 if precision == "fast" else 4))
+    fitting = ((device_memory(device) or 8 << 30) - reserved) // (
+        6 * values * (2 if precision == "fast" else 4)
+    )
     return 1 << max(1, min(wanted, fitting)).bit_length() - 1

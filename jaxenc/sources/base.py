@@ -3,9 +3,10 @@
 import abc
 import dataclasses
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxenc.sample import Sample
+from jaxenc.sources.joins import Joins
+from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
 from jaxenc.storage.streams import Access
 
@@ -50,6 +51,7 @@ class Context:
     sidecars: frozenset[str] | None = None
     """The other members that samples have, once that is known."""
     classes: tuple[str, ...] = ()
+    joins: Joins = dataclasses.field(default_factory=Joins)
     salvage: bool = False
     """Whether the samples before a shard's damage are wanted. If not, it fails as early as it can."""
 
@@ -73,6 +75,12 @@ class Source(abc.ABC):
     def stamp(self, unit: Unit) -> str | None:
         """See `locations.stamps`."""
         return file_stamps([self.input.url], self.context.access)[0]
+
+
+class Format(NamedTuple):
+    source: type[Source]
+    extensions: tuple[str, ...] = ()
+    """Empty for a format whose input is a folder."""
 
 
 def file_stamps(urls: Sequence[str], access: Access) -> list[str | None]:

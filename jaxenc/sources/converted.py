@@ -4,11 +4,11 @@ import functools
 from collections.abc import Generator
 from typing import Any
 
-from jaxenc import shards
 from jaxenc.errors import RequestError
-from jaxenc.manifest import read_manifest
-from jaxenc.sample import Sample
+from jaxenc.format import shards
+from jaxenc.format.manifest import read_manifest
 from jaxenc.sources.base import Source, Unit
+from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
 

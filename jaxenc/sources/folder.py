@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator
 
 from jaxenc import text
 from jaxenc.errors import SampleError, describe
-from jaxenc.sample import CLIPS, Sample, read_file
 from jaxenc.sources import grouping
 from jaxenc.sources.base import Context, Input, Source, Unit, even_pieces
 from jaxenc.sources.metadata import Metadata
+from jaxenc.sources.sample import CLIPS, Sample, read_file
 from jaxenc.sources.walk import Walk
 from jaxenc.storage import locations
 from jaxenc.threads import ordered_map

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from jaxenc.sample import CLIPS, MASK_NAMES, MEDIA, PICTURES
+from jaxenc.sources.sample import CLIPS, MASK_NAMES, MEDIA, PICTURES
 
 MAX_GROUP = 256
 """Members after which a group ends at the next middle: `www.a.jpg`, `www.b.jpg`, ... share one stem."""

@@ -12,11 +12,11 @@ import braceexpand
 
 from jaxenc import text
 from jaxenc.errors import RequestError
-from jaxenc.manifest import PROGRESS, read_manifest
-from jaxenc.sample import MEDIA
+from jaxenc.format.manifest import PROGRESS, read_manifest
 from jaxenc.sources.base import Input
 from jaxenc.sources.formats import FORMATS
 from jaxenc.sources.grouping import is_hidden
+from jaxenc.sources.sample import MEDIA
 from jaxenc.sources.walk import METADATA_FILES
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store

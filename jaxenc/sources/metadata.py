@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Context, Input
-from jaxenc.sources.delimited import Delimited
-from jaxenc.sources.lines import JsonLines
-from jaxenc.sources.parquet import Parquet
-from jaxenc.sources.table import Row, Table
+from jaxenc.sources.tables.delimited import Delimited
+from jaxenc.sources.tables.lines import JsonLines
+from jaxenc.sources.tables.parquet import Parquet
+from jaxenc.sources.tables.table import Row, Table
 from jaxenc.storage import locations
 
 _READERS: dict[str, type[Table]] = {".csv": Delimited, ".jsonl": JsonLines, ".parquet": Parquet}

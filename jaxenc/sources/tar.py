@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from jaxenc import text
 from jaxenc.errors import UnitError
-from jaxenc.sample import MAX_MEMBER_BYTES
+from jaxenc.sources.sample import MAX_MEMBER_BYTES
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)

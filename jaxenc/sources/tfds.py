@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc import shards
 from jaxenc.errors import RequestError
-from jaxenc.sample import Sample
+from jaxenc.format import shards
 from jaxenc.sources.base import Source, Unit
-from jaxenc.sources.table import take_key
+from jaxenc.sources.sample import Sample
+from jaxenc.sources.tables.table import take_key
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
 

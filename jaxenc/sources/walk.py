@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from jaxenc.sample import sniff
 from jaxenc.sources import grouping
 from jaxenc.sources.grouping import Group
+from jaxenc.sources.sample import sniff
 from jaxenc.storage import locations, streams
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")

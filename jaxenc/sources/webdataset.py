@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 
 from jaxenc.errors import UnitError
-from jaxenc.sample import MASK_NAMES, Sample, sniff
 from jaxenc.sources import grouping, tar
 from jaxenc.sources.base import Source, Unit
 from jaxenc.sources.grouping import Group
+from jaxenc.sources.sample import MASK_NAMES, Sample, sniff
 from jaxenc.storage import streams
 
 _MEMBERS_KEPT = 40_000  # Some 20 MB. A larger tar has its headers parsed a second time.

@@ -5,14 +5,14 @@ import math
 from typing import Literal
 
 from jaxenc.errors import RequestError
-from jaxenc.job.settings import Reading
 from jaxenc.models.architecture import Architecture
 from jaxenc.options import option, required
+from jaxenc.pipeline.input_settings import InputSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    reading: Reading
+    reading: InputSettings
     output: str = required("A local folder for the run. It then serves as --model.")
 
     model: str | None = option(None, "A VQ model to fine-tune. Without one, training starts from scratch.")

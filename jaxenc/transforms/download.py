@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from jaxenc.errors import RequestError, SampleError, describe
 from jaxenc.options import option
-from jaxenc.sample import sniff
+from jaxenc.sources.sample import sniff
 from jaxenc.storage.scratch import Scratch
 from jaxenc.version import __version__
 

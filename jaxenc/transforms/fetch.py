@@ -6,13 +6,22 @@ import posixpath
 import re
 import string
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.sample import CLIPS, File, read_file, sniff
+from jaxenc.sources.sample import CLIPS, File, Sample, read_file, sniff
 from jaxenc.storage import locations
 from jaxenc.transforms import image
 from jaxenc.transforms.download import Downloads, download
+
+
+class Reference(NamedTuple):
+    """A cell that points to a file."""
+
+    name: str
+    """Under which the file goes into `Sample.fetched`."""
+    cell: Any
+    trusted: bool = False
 
 
 def embedded(cell: Any) -> bytes | None:
@@ -67,6 +76,11 @@ def fetch(cell: Any, base: str, downloads: Downloads, retries: int, *, trusted: 
         own = dataclasses.replace(downloads, allow_private_urls=True)
         return download(url, own, retries)
     return read_file(url, clip=extension(url) in CLIPS)
+
+
+def fetch_all(sample: Sample, references: list[Reference], downloads: Downloads, retries: int) -> None:
+    for name, cell, trusted in references:
+        sample.fetched[name] = fetch(cell, sample.base, downloads, retries, trusted=trusted)
 
 
 def template_names(template: str) -> list[str]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc import records, text
+from jaxenc import text
 from jaxenc.errors import RequestError, SampleError
+from jaxenc.format import records
 from jaxenc.options import option
-from jaxenc.sample import CAPTION_NAMES, File, Sample, read_file
+from jaxenc.sources.sample import CAPTION_NAMES, File, Sample, read_file
 from jaxenc.transforms import byt5
 
 _BARE_NAMES = {"txt": "caption", "cls": "label", "json": "metadata"}

@@ -4,6 +4,7 @@ import base64
 import binascii
 import codecs
 import contextlib
+import dataclasses
 import functools
 import io
 import re
@@ -15,6 +16,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from jaxenc.errors import SampleError, describe
+from jaxenc.format.notes import Note
+from jaxenc.options import option, require_at_least
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,6 +31,14 @@ _UPRIGHT = {
 _JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC2), 0xFFDA
 _JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # JFIF, quantization, Huffman, restarts, a comment.
 _BASE64 = re.compile(rb"\s*(?:data:[^,]*,)?\"?([\w+/\s-]{16,}={0,2})\"?\s*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    max_pixels: int = option(250_000_000, "A picture with more pixels is skipped without being decoded.")
+
+    def __post_init__(self) -> None:
+        require_at_least(1, max_pixels=self.max_pixels)
 
 
 @functools.cache
@@ -81,16 +92,19 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
 
 
 def decode_picture(
-    data: bytes, max_pixels: int, scale_needed: Callable[[int, int], float] | None = None
+    data: bytes,
+    decoding: Decoding,
+    notes: list[Note],
+    scale_needed: Callable[[int, int], float] | None = None,
 ) -> tuple[Image.Image, tuple[float, float]]:
     """An upright RGB picture, and how much of it is real.
 
     With `scale_needed(width, height)`, a JPEG is decoded at a half, a quarter or an eighth of its size
     where that still covers the need. Its last row and column may then be partly padding.
     """
-    if not scale_needed and (plain := _plain_jpeg(data, max_pixels)):
+    if not scale_needed and (plain := _plain_jpeg(data, decoding.max_pixels)):
         return plain, plain.size
-    with _opened(data, max_pixels) as image:
+    with _opened(data, decoding.max_pixels) as image:
         extent = None
         if scale_needed and image.format in ("JPEG", "MPO"):
             width, height = image.size
@@ -125,7 +139,7 @@ def _plain_jpeg(data: bytes, max_pixels: int) -> Image.Image | None:
     return None
 
 
-def decode_mask(data: bytes, max_pixels: int) -> Image.Image:
+def decode_mask(data: bytes, decoding: Decoding) -> Image.Image:
     """Palette indices and grey levels are class ids, and stay as they are. Colour masks stay RGB."""
     if data.startswith(b"\x93NUMPY"):
         try:
@@ -135,7 +149,7 @@ def decode_mask(data: bytes, max_pixels: int) -> Image.Image:
         except (ValueError, EOFError, MemoryError) as error:
             raise SampleError(f"not a mask: {error}") from None
         return Image.fromarray(ids.astype(np.uint8 if ids.dtype in (bool, np.uint8) else np.int32))
-    with _opened(data, max_pixels) as image:
+    with _opened(data, decoding.max_pixels) as image:
         image = _upright(image)
         if image.mode in ("1", "P"):
             return Image.fromarray(np.asarray(image).astype(np.uint8))

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.sample import CAPTION_NAMES, CLIPS, MASK_NAMES, MEDIA, PICTURES, REFERENCE_NAMES, Sample, sniff
+from jaxenc.sources.sample import (
+    CAPTION_NAMES,
+    CLIPS,
+    MASK_NAMES,
+    MEDIA,
+    PICTURES,
+    REFERENCE_NAMES,
+    Sample,
+    sniff,
+)
 from jaxenc.storage import locations
 from jaxenc.transforms import fetch
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenc import records
 from jaxenc.errors import SampleError
-from jaxenc.sample import CLIPS, File, Sample, read_file, sniff
-from jaxenc.storage import locations
+from jaxenc.format import records
+from jaxenc.sources.sample import CLIPS, File, Sample, read_file
 from jaxenc.transforms import fetch, fields, image, video, where
 from jaxenc.transforms.download import Downloads
 from jaxenc.transforms.geometry import Draw, Geometry
-from jaxenc.transforms.layout import TEMPLATE, Layout, Slot
+from jaxenc.transforms.layout import Layout, Slot
+from jaxenc.transforms.slots import content, is_clip, is_replaced, references
 
 
 class Codes(NamedTuple):
@@ -48,14 +48,6 @@ class Prepared(NamedTuple):
     frames: tuple[np.ndarray, ...] = ()
 
 
-def apply_template(sample: Sample, template: str | None) -> None:
-    """Gives a table's row the column that holds its picture's path."""
-    if template and not sample.members and not sample.problem:
-        view = fields.FieldView(sample, None)
-        values = {name: view.lookup(name) for name in fetch.template_names(template)}
-        sample.columns[TEMPLATE] = fetch.fill_template(template, values)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preparer:
     """Its methods raise SampleError for a sample that must be skipped."""
@@ -70,7 +62,7 @@ class Preparer:
     clips: video.Clips
     fields: fields.Fields
     seed: int
-    max_pixels: int
+    decoding: image.Decoding
     codes: Codes | None
     """None when converting, which decodes nothing."""
 
@@ -86,17 +78,9 @@ class Preparer:
 
     def fetch(self, sample: Sample) -> None:
         """Reads what the sample's paths and URLs lead to."""
-        if not sample.columns:
-            return
-        apply_template(sample, self.path_template)
-        roles = self.layout.roles(sample)
-        for slot in (*roles.images, *roles.masks):
-            if slot.is_column and slot.source not in sample.fetched:
-                cell = sample.columns[slot.source]
-                if fetch.embedded(cell) is None:
-                    trusted = slot.source == TEMPLATE and bool(locations.scheme(self.path_template or ""))
-                    data = fetch.fetch(cell, sample.base, self.downloads, self.retries, trusted=trusted)
-                    sample.fetched[slot.source] = data
+        fetch.fetch_all(
+            sample, references(sample, self.layout, self.path_template), self.downloads, self.retries
+        )
 
     def cut(self, sample: Sample) -> Cut:
         roles = self.layout.roles(sample)
@@ -115,7 +99,7 @@ class Preparer:
             return Prepared(sample.key, *sample.to_record())
         roles = self.layout.roles(sample)
         # A path or URL is worth keeping; a cell that holds the picture itself is not.
-        taken = [slot.source for slot in (*roles.images, *roles.masks) if _is_replaced(sample, slot)]
+        taken = [slot.source for slot in (*roles.images, *roles.masks) if is_replaced(sample, slot)]
         values = self.fields.select(fields.FieldView(sample, self.text_encoding, taken))
         slots, masks, frames = [], [], []
         for slot, (own, shape) in zip(roles.images, cut.images, strict=True):
@@ -137,10 +121,11 @@ class Preparer:
         data, geometry = content(sample, slot), self.geometry
         if isinstance(data, bytes) and not is_clip(data, slot):
             scale = geometry.scale_needed if geometry.reduced_decode else None
-            picture, extent = image.decode_picture(data, self.max_pixels, scale)
+            picture, extent = image.decode_picture(data, self.decoding, sample.notes, scale)
             return geometry.cut(picture, draw, extent=extent), geometry.view_shape
         moments = [
-            geometry.cut(frame, draw) for frame in video.decode_frames(data, self.clips, self.max_pixels)
+            geometry.cut(frame, draw)
+            for frame in video.decode_frames(data, self.clips, self.decoding.max_pixels)
         ]
         moments += moments[-1:] * self.clips.padding(len(moments))
         frames = [frame for view in zip(*moments, strict=True) for frame in view]
@@ -150,25 +135,8 @@ class Preparer:
         data = content(sample, slot)
         if isinstance(data, File):
             raise SampleError("a mask can't be a clip")
-        views = self.geometry.cut(image.decode_mask(data, self.max_pixels), draw, mask=True)
+        views = self.geometry.cut(image.decode_mask(data, self.decoding), draw, mask=True)
         return np.stack(views) if self.geometry.view_shape else views[0]
-
-
-def content(sample: Sample, slot: Slot) -> bytes | File:
-    if not slot.is_column:
-        return sample.members[slot.source]
-    if slot.source in sample.fetched:
-        return sample.fetched[slot.source]
-    return fetch.embedded(sample.columns[slot.source]) or b""
-
-
-def is_clip(data: bytes | File, slot: Slot) -> bool:
-    return isinstance(data, File) or slot.extension in CLIPS or (slot.is_column and sniff(data[:16]) == "mp4")
-
-
-def _is_replaced(sample: Sample, slot: Slot) -> bool:
-    is_text = slot.source in sample.fetched and isinstance(sample.columns[slot.source], str)
-    return not is_text or slot.source == TEMPLATE
 
 
 def _naming(work: Callable[[Sample, Slot, Draw], Any], sample: Sample, slot: Slot, draw: Draw) -> Any:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from jaxenc.errors import RequestError, SampleError, describe
 from jaxenc.options import option
-from jaxenc.sample import File
+from jaxenc.sources.sample import File
 from jaxenc.storage.streams import open_uncached
 from jaxenc.transforms.image import check_pixels
 

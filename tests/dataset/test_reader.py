@@ -17,7 +17,7 @@ import pytest
 from making import assert_same_records, column, noise, serve, write_shards
 
 import jaxenc
-from jaxenc import shards
+from jaxenc.format import shards
 
 
 def altered(source, target, change):

@@ -11,9 +11,9 @@ from gcp_storage_emulator.server import create_server
 from making import assert_same_records, noise, npy, png, write
 
 import jaxenc
-from jaxenc import shards
 from jaxenc.cli.main import main
 from jaxenc.dataset import order, reader
+from jaxenc.format import shards
 from jaxenc.storage import locations, streams
 
 

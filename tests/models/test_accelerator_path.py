@@ -98,7 +98,7 @@ def test_the_default_batch_follows_the_chip_and_its_memory(architecture, side, p
 def test_cpu_devices_respect_a_container(files, devices, tmp_path, monkeypatch):
     for name, text in files.items():
         write(tmp_path / name, text.encode())
-    monkeypatch.setattr(backend, "_CGROUP", tmp_path)
+    monkeypatch.setattr("jaxenc.machine._CGROUP", tmp_path)
     machine = types.SimpleNamespace(sched_getaffinity=lambda _: range(16), sysconf=lambda _: 1 << 20)
-    monkeypatch.setattr(backend, "os", machine)
+    monkeypatch.setattr("jaxenc.machine.os", machine)
     assert backend.cpu_device_count() == devices

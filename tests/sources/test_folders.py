@@ -126,7 +126,7 @@ def test_a_prepared_tfds_dataset(encode, pixels):
     import tensorflow_datasets as tfds
     from tensorflow_datasets.proto import tf_example_pb2
 
-    from jaxenc import shards
+    from jaxenc.format import shards
 
     os.makedirs("pets/1.0.0")
     for split, count in (("train", 3), ("test", 1)):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from making import column, noise, png, write
 
-from jaxenc.sample import read_file
+from jaxenc.sources.sample import read_file
 
 CLEAN = 'path,caption,score,id\np/a.png,"red, café",0.25,007\np/b.png,NA,1.5,010\n'
 SEMICOLONS = "path;caption;score;id\r\np/a.png;red, café;0,25;007\r\np/b.png;NA;1,5;010\r\n"

@@ -13,7 +13,7 @@ from PIL import Image
 
 from jaxenc import load_tokenizer
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.job.settings import Reading
+from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.training import trainer
 from jaxenc.training.crops import Crops
 from jaxenc.training.settings import TrainSettings
@@ -33,7 +33,7 @@ def settings_for(output, source=PHOTOS, **changes):
         "checkpoint_every": 20,
     }
     usual |= {} if "model" in changes else SHAPE | {"learning_rate": 0.01}
-    return TrainSettings(reading=Reading(input=(str(source),)), output=str(output), **usual | changes)
+    return TrainSettings(reading=InputSettings(input=(str(source),)), output=str(output), **usual | changes)
 
 
 def run(settings):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from making import captioned, column, npy, png, tar_bytes, write
 
-from jaxenc import records
+from jaxenc.format import records
 from jaxenc.transforms import byt5
 
 

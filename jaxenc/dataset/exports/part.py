@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc import records
 from jaxenc.dataset.checks import safe_names
-from jaxenc.sample import MASK_NAMES
+from jaxenc.format import records
+from jaxenc.sources.sample import MASK_NAMES
 from jaxenc.storage.store import Store
 
 _GROUP_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from typing import Any
 from jaxenc import text
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Context, Input
-from jaxenc.sources.table import Row, TextTable
+from jaxenc.sources.tables.table import Row, TextTable
 from jaxenc.storage import streams
 
 

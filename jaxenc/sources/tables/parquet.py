@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Unit, even_pieces
-from jaxenc.sources.table import ROWS_A_UNIT, Row, Table
+from jaxenc.sources.tables.table import ROWS_A_UNIT, Row, Table
 from jaxenc.storage import streams
 
 _BATCH_BYTES = 1 << 20

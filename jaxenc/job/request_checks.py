@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.job.settings import Reading
-from jaxenc.sample import MASK_NAMES, Sample
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.sources.sample import MASK_NAMES, Sample
 from jaxenc.transforms.fields import Fields, FieldView
 from jaxenc.transforms.layout import Layout
 from jaxenc.transforms.where import Incomparable
@@ -20,7 +20,7 @@ def numbered(classes: list[str]) -> str:
     return shown + f", and so on to {len(classes) - 1}" * (len(classes) > _CLASSES_SHOWN)
 
 
-def require_comparable(reading: Reading, samples: list[Sample], classes: list[str]) -> None:
+def require_comparable(reading: InputSettings, samples: list[Sample], classes: list[str]) -> None:
     """A word among numbers spoils its sample. A `--where` that can compare no sample is itself wrong."""
     condition, failure = reading.condition(), None
     if condition is None:

@@ -7,27 +7,9 @@ import time
 from collections.abc import Generator, Mapping, Sequence
 
 from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.job.settings import Reading
-from jaxenc.sample import Sample
 from jaxenc.sources.base import Context, Input, Source, Unit
 from jaxenc.sources.formats import open_source
-from jaxenc.transforms.layout import Layout
-
-
-def context_for(
-    reading: Reading, layout: Layout | None = None, classes: Sequence[str] = (), *, salvage: bool = False
-) -> Context:
-    fields = (*layout.images, *layout.masks) if layout else (*reading.image_fields, *reading.mask_fields)
-    return Context(
-        access=reading.access,
-        shard_size=reading.shard_size,
-        split=reading.input_split,
-        text_encoding=reading.text_encoding,
-        fields=frozenset(fields),
-        sidecars=frozenset(layout.sidecars) if layout else None,
-        classes=tuple(classes),
-        salvage=salvage,
-    )
+from jaxenc.sources.sample import Sample
 
 
 @dataclasses.dataclass

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError
-from jaxenc.sample import CAPTION_NAMES, MAX_MEMBER_BYTES, MEDIA, REFERENCE_NAMES
-from jaxenc.sources.lines import read_lines
-from jaxenc.sources.table import Row, TextTable
+from jaxenc.sources.sample import CAPTION_NAMES, MAX_MEMBER_BYTES, MEDIA, REFERENCE_NAMES
+from jaxenc.sources.tables.lines import read_lines
+from jaxenc.sources.tables.table import Row, TextTable
 
 _HEAD_LINES = 100
 _ALWAYS_TEXT = {*CAPTION_NAMES, *REFERENCE_NAMES, "key"}

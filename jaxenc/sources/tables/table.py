@@ -6,8 +6,8 @@ import posixpath
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from jaxenc.sample import Sample
 from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
 
 ROWS_A_UNIT = 10_000

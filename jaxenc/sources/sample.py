@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from jaxenc import records, text
+from jaxenc import text
 from jaxenc.errors import SampleError
+from jaxenc.format import records
+from jaxenc.format.notes import Note
 from jaxenc.storage import locations
 from jaxenc.storage.streams import open_uncached
 
@@ -94,6 +96,9 @@ class Sample:
     """The unit and the position in it, which seed the random draw. Converting keeps them."""
     problem: str | None = None
     """Why the source already knows that this sample must be skipped."""
+    error: Exception | None = None
+    """What fetching it ahead of time raised. It is raised again when the sample is prepared."""
+    notes: list[Note] = dataclasses.field(default_factory=list)
 
     def weight(self) -> int:
         """Roughly the bytes it holds."""

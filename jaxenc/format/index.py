@@ -1,0 +1,38 @@
+"""A shard's index: a `.npy` file beside it, with a row for each record.
+
+It lets a reader find a key, or sort records by bucket, without opening the shard. A shard's entry in the
+manifest names the file as `index`. Release 1 wrote none.
+"""
+
+import io
+import re
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from jaxenc.storage.store import Store, checksum
+
+FOLDER = "index"
+NAME = re.compile(rf"{FOLDER}/\d+-([0-9a-f]{{8}})\.npy")
+ROW = np.dtype([("key", "<u8"), ("bucket", "<u2")])
+"""The key's hash, and the bucket's position in the manifest's `buckets` (0 without buckets)."""
+
+
+def key_hash(key: str) -> int:
+    return xxh3_64_intdigest(key.encode(errors="replace"))
+
+
+def to_bytes(rows: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, rows, allow_pickle=False)
+    return file.getvalue()
+
+
+def read_index(store: Store, name: str) -> np.ndarray:
+    """Raises OSError if the file is missing or damaged. Its name ends with the start of its checksum."""
+    named = NAME.fullmatch(name)
+    data = store.read(name) if named else None
+    if not named or data is None or not checksum(io.BytesIO(data)).startswith(named[1]):
+        raise OSError(f"{store.path(name)} is missing or damaged. `jaxenc verify` checks the whole dataset")
+    rows: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
+    return rows

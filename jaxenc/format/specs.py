@@ -1,0 +1,53 @@
+"""What a stored array is: its type, the meaning of each axis, and its role in training."""
+
+from typing import Any, Literal, NamedTuple
+
+Role = Literal["codes", "moments", "pixels", "mask", "geometry", "embedding", "feature", "array"]
+"""`array` is one that came with the input, and of which nothing is known."""
+
+VIEW, TIME, HEIGHT, WIDTH, CHANNEL, TOKEN, OTHER = "view", "time", "height", "width", "channel", "token", ""
+
+PICTURE_ROLES = ("codes", "moments", "pixels")
+"""What a tokenizer can turn back into a picture. A manifest calls all three `codes`."""
+
+
+class Spec(NamedTuple):
+    """As a value in a record, it stands for an array that an encoder's step fills in later."""
+
+    dtype: str
+    shape: tuple[Any, ...]
+    """Over a whole dataset, None where sizes vary."""
+    axes: tuple[str, ...]
+    role: Role
+
+    def axis(self, name: str) -> int | None:
+        return self.axes.index(name) if name in self.axes else None
+
+    def to_field(self) -> dict[str, Any]:
+        """What a manifest's field says, besides the type and the shape."""
+        return {"role": "codes" if self.role in PICTURE_ROLES else self.role, "axes": list(self.axes)}
+
+
+def specs_of(manifest: dict[str, Any]) -> dict[str, Spec]:
+    """The spec of each array in an encoded dataset, by field."""
+    tensors = {name: field for name, field in manifest["fields"].items() if field["type"] == "tensor"}
+    return {name: _spec(field, manifest["model"]) for name, field in tensors.items()}
+
+
+def _spec(field: dict[str, Any], model: dict[str, Any]) -> Spec:
+    role, shape = field.get("role", "array"), tuple(field["shape"])
+    if role == "codes":
+        role = {"vq": "codes", "kl": "moments", "pixels": "pixels"}[model["kind"]]
+    axes = field["axes"] if "axes" in field else _format_1_axes(role, len(shape), model)
+    return Spec(field["dtype"], shape, tuple(axes), role)
+
+
+def _format_1_axes(role: str, rank: int, model: dict[str, Any]) -> list[str]:
+    """Release 1 named no axes. It stored `[views, frames, h, w, channels]`, less those that didn't apply."""
+    if role == "array":
+        return [OTHER] * rank
+    views = [VIEW] * len(model["view_shape"])
+    if role == "mask":
+        return [*views, HEIGHT, WIDTH, CHANNEL][:rank]
+    frame = [HEIGHT, WIDTH, CHANNEL][: len(model["frame_shape"])]
+    return views + [TIME] * (rank - len(views) - len(frame)) + frame

@@ -1,0 +1,13 @@
+"""The formats in which a row is a sample. A new one is a file in this package and a row here."""
+
+from jaxenc.sources.base import Format
+from jaxenc.sources.tables.delimited import Delimited
+from jaxenc.sources.tables.lines import JsonLines
+from jaxenc.sources.tables.parquet import Parquet
+
+TABLE_FORMATS = {
+    "parquet": Format(Parquet, ("parquet", "pq")),
+    "csv": Format(Delimited, ("csv",)),
+    "tsv": Format(Delimited, ("tsv", "tab")),
+    "jsonl": Format(JsonLines, ("jsonl", "ndjson")),
+}

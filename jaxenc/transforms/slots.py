@@ -1,0 +1,48 @@
+"""Where the bytes of a sample's pictures are: in a member, in a cell, or behind a path or URL."""
+
+from jaxenc.sources.sample import CLIPS, File, Sample, sniff
+from jaxenc.storage import locations
+from jaxenc.transforms import fetch
+from jaxenc.transforms.fields import FieldView
+from jaxenc.transforms.layout import TEMPLATE, Layout, Slot
+
+
+def apply_template(sample: Sample, template: str | None) -> None:
+    """Gives a table's row the column that holds its picture's path."""
+    if template and not sample.members and not sample.problem:
+        view = FieldView(sample, None)
+        values = {name: view.lookup(name) for name in fetch.template_names(template)}
+        sample.columns[TEMPLATE] = fetch.fill_template(template, values)
+
+
+def references(sample: Sample, layout: Layout, template: str | None) -> list[fetch.Reference]:
+    """The paths and URLs that have yet to be read into `sample.fetched`."""
+    if not sample.columns:
+        return []
+    apply_template(sample, template)
+    roles = layout.roles(sample)
+    columns = (slot.source for slot in (*roles.images, *roles.masks) if slot.is_column)
+    template_is_url = bool(locations.scheme(template or ""))
+    return [
+        fetch.Reference(name, sample.columns[name], trusted=name == TEMPLATE and template_is_url)
+        for name in columns
+        if name not in sample.fetched and fetch.embedded(sample.columns[name]) is None
+    ]
+
+
+def content(sample: Sample, slot: Slot) -> bytes | File:
+    if not slot.is_column:
+        return sample.members[slot.source]
+    if slot.source in sample.fetched:
+        return sample.fetched[slot.source]
+    return fetch.embedded(sample.columns[slot.source]) or b""
+
+
+def is_clip(data: bytes | File, slot: Slot) -> bool:
+    return isinstance(data, File) or slot.extension in CLIPS or (slot.is_column and sniff(data[:16]) == "mp4")
+
+
+def is_replaced(sample: Sample, slot: Slot) -> bool:
+    """A path or URL stays in the record beside the codes. A cell that holds the picture itself doesn't."""
+    is_text = slot.source in sample.fetched and isinstance(sample.columns[slot.source], str)
+    return not is_text or slot.source == TEMPLATE
