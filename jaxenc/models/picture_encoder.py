@@ -11,7 +11,8 @@ from jaxenc.format.specs import CHANNEL, HEIGHT, TIME, VIEW, WIDTH, Role, Spec
 from jaxenc.models.encoder import CutSample, ItemType, Step, Task
 from jaxenc.models.tokenizer import Tokenizer
 
-_DESCRIBED = ("kind", "weights_hash", "pixel_range", "precision", "stride", "codebook_size", "scale", "shift")
+_DESCRIBED = ("kind", "weights_hash", "pixel_range", "precision", "stride", "codebook_size")
+_USUAL_FRAMES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +52,15 @@ class PictureEncoder:
         store_dtype: str | None = None,
         batch_size: int | None = None,
         config: str | None = None,
+        frames: int | None = None,
     ) -> None:
-        """`sizes` are the heights and widths that pictures may have: one, or the buckets."""
+        """`sizes` are the heights and widths that pictures may have: one, or the buckets.
+
+        `frames` is `--frames` as it was given, or None.
+        """
         self.tokenizer, self.name, self._batch_size = tokenizer, tokenizer.name, batch_size
         self._steps: dict[str, Step] = {}
+        self.frames = self.frame_count(frames)
         for height, width in sizes:
             if height % tokenizer.stride or width % tokenizer.stride:
                 flag = "buckets" if len(sizes) > 1 else "resolution"
@@ -82,10 +88,28 @@ class PictureEncoder:
                 "name": os.path.abspath(self.name) if is_path else self.name,
                 "config": config and os.path.abspath(config),
                 **{name: getattr(tokenizer, name) for name in _DESCRIBED},
+                **tokenizer.normalization.to_entries(),
                 "frame_shape": [lengths[0] if len(set(lengths)) == 1 else None for lengths in shapes],
                 "view_shape": list(view_shape),
             }
         }
+
+    def frame_count(self, asked: int | None) -> int:
+        """The frames of a full clip: the model's default, or `asked` if the model can take that many."""
+        stride = self.tokenizer.time_stride
+        if asked is None:
+            return _USUAL_FRAMES + (1 - _USUAL_FRAMES) % stride
+        if extra := (asked - 1) % stride:
+            raise RequestError(
+                f"--frames={asked}: {self.name} takes {stride}k+1 frames;"
+                f" the nearest are {asked - extra} and {asked - extra + stride}"
+            )
+        return asked
+
+    def clip_item(self, height: int, width: int) -> ItemType:
+        """What the step is given for a full clip: the clip itself, or one frame of it for a 2-D model."""
+        frames = (self.frames,) if self.tokenizer.time_stride > 1 and self.frames > 1 else ()
+        return ItemType((*frames, height, width, 3), "uint8")
 
     @property
     def weight_bytes(self) -> int:

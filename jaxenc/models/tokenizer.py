@@ -7,13 +7,15 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxenc.errors import RequestError
+from jaxenc.format import normalization
+from jaxenc.format.normalization import Normalization, Statistics
 
 if TYPE_CHECKING:
     import jax
@@ -91,6 +93,12 @@ class Tokenizer:
     scale: float | None
     shift: float | None
     """A KL model's latents are used as `(z - shift) * scale`. None if its files don't say."""
+    statistics: Statistics | None = dataclasses.field(default=None, repr=False)
+    """In place of one scale and shift, for a model whose latents are normalised by channel."""
+    time_stride: int = 1
+    """A causal video model takes `1 + time_stride * k` frames to `1 + k`. It is 1 for a 2-D model."""
+    guesses: tuple[str, ...] = ()
+    """What the model's files didn't state and was assumed, in words."""
     weights_hash: str
     """A SHA-256 of the weights and the architecture, whatever file they came from."""
     autoencoder: Autoencoder | None = dataclasses.field(repr=False)
@@ -171,7 +179,7 @@ class Tokenizer:
             raise RequestError(
                 f"Only a KL model has moments to sample, and {self.name} is of kind {self.kind}."
             )
-        if scale is None and self.scale is None:
+        if scale is None and not self.normalization.is_known:
             raise RequestError(
                 f"The files of {self.name} don't give one scale for its latents. Pass scale= (1.0 for none)"
                 " and any shift=, or load it with a config that states them."
@@ -182,13 +190,19 @@ class Tokenizer:
         values = jnp.asarray(moments, jnp.float32)
         if values.shape[-1:] != (2 * self._channels,):
             raise RequestError(f"Moments must be [..., {2 * self._channels}], not {list(values.shape)}.")
-        mean, log_variance = jnp.split(values, 2, axis=-1)
-        latents = mean + jnp.exp(0.5 * jnp.clip(log_variance, -30, 20)) * jax.random.normal(key, mean.shape)
-        scale, shift = (
-            jnp.broadcast_to(jnp.asarray(own if given is None else given, jnp.float32), mean.shape)
-            for own, given in ((self.scale, scale), (self.shift or 0.0, shift))
-        )
-        return (latents - shift) * scale
+        noise = jax.random.normal(key, (*values.shape[:-1], self._channels))
+        return self.normalization.replaced(scale, shift).apply(normalization.sample(values, noise))
+
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(self.scale, self.shift, self.statistics)
+
+    def normalized_as(self, model: Mapping[str, Any]) -> Tokenizer:
+        """With the normalisation that a manifest's `model` entry holds, if it holds one."""
+        stored = Normalization.of(model)
+        if not stored.is_known:
+            return self
+        return dataclasses.replace(self, scale=stored.scale, shift=stored.shift, statistics=stored.statistics)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions don't pickle, and a data loader's workers may be handed a tokenizer."""

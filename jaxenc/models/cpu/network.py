@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxenc.models.aligned import aligned
 from jaxenc.models.architecture import Architecture
 from jaxenc.models.autoencoder import AttnBlock, Autoencoder, Conv, Downsample, GroupNorm, Layer, ResnetBlock
 from jaxenc.models.cpu import layers, winograd
@@ -51,7 +52,7 @@ def search(directions: jax.Array, offsets: jax.Array) -> Partial:
     table = np.vstack([np.asarray(directions), np.asarray(offsets)])
     filler = np.zeros((len(table), -table.shape[1] % layers.SEARCH_GROUP), np.float32)
     filler[-1] = np.finfo(np.float32).min
-    return Partial(layers.search, _shareable(np.hstack([table, filler])))
+    return Partial(layers.search, aligned(np.hstack([table, filler])))
 
 
 def _body(modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Partial]:
@@ -95,7 +96,7 @@ def _filter(weights: layers.Affine, algorithm: winograd.Algorithm, bfloat16: boo
     transformed = algorithm.transform(weights[0])
     if bfloat16 and algorithm.tile == 2:  # Larger tiles magnify the rounding about tenfold.
         transformed = transformed.astype(jnp.bfloat16)
-    return Filter(_shareable(transformed), weights[1], algorithm)
+    return Filter(aligned(transformed), weights[1], algorithm)
 
 
 def _norm(norm: GroupNorm) -> layers.Norm:
@@ -112,7 +113,7 @@ def _matrix(conv: Conv) -> layers.Affine:
 
 
 def _chain(steps: list[Partial]) -> Partial:
-    return Partial(_run, jax.tree.map(_shareable, steps))
+    return Partial(_run, jax.tree.map(aligned, steps))
 
 
 def _run(steps: list[Callable[[Any], Any]], batch: jax.Array) -> jax.Array:
@@ -120,13 +121,3 @@ def _run(steps: list[Callable[[Any], Any]], batch: jax.Array) -> jax.Array:
     for step in steps:
         x = step(x)
     return x[None]
-
-
-def _shareable(array: np.ndarray) -> np.ndarray:
-    """`array` on a 64-byte boundary, where all CPU devices use the one copy instead of taking their own."""
-    if array.flags.c_contiguous and array.ctypes.data % 64 == 0:
-        return array
-    room = np.empty(array.nbytes + 64, np.uint8)
-    aligned = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    aligned[...] = array
-    return aligned
