@@ -25,9 +25,13 @@ class SampleError(Exception):
         """True for a loss that says nothing of the job's health, such as a lasting 404."""
 
 
+class CallerError(RuntimeError):
+    """Code that was given to `jaxenc.encode` raised. It stops the job, and is the `__cause__`."""
+
+
 def describe(error: BaseException) -> str:
     """One line that names the cause, without a traceback."""
     text = " ".join(str(error).split())
-    if isinstance(error, RequestError | UnitError | SampleError):
+    if isinstance(error, RequestError | UnitError | SampleError | CallerError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -5,6 +5,7 @@
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from jaxenc.errors import RequestError
@@ -24,6 +25,24 @@ def changed_from_default(settings: Any, *names: str) -> dict[str, Any]:
     """Those of a dataclass's options `names`, by default all, that don't have their default value."""
     fields = (field for field in dataclasses.fields(settings) if field.name in names or not names)
     return {f.name: getattr(settings, f.name) for f in fields if getattr(settings, f.name) != f.default}
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How stored settings differ from today's, in words. A name that one side lacks wasn't set there."""
+    found = []
+    for name in {**now, **then}:
+        old, new = then.get(name), now.get(name)
+        if old != new and name == "weights_hash":
+            found.append(f"--model had other weights (hash {str(old)[:12]}, now {str(new)[:12]})")
+        elif old != new:
+            found.append(f"--{name} was {_shown(old)}, and is now {_shown(new)}")
+    return found
+
+
+def _shown(value: Any) -> str:
+    if value is None or value in ([], {}):
+        return "not set"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def require_at_least(least: float, **values: float | None) -> None:

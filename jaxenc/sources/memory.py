@@ -1,0 +1,106 @@
+"""The rows that `jaxenc.encode` is given: a list of dicts, a Hugging Face dataset, a grain source."""
+
+import dataclasses
+import os
+import uuid
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxenc.errors import CallerError, RequestError, describe
+from jaxenc.sources.base import Input, Source, Unit, even_pieces
+from jaxenc.sources.sample import MASK_NAMES, Sample
+from jaxenc.sources.tables.table import take_key
+from jaxenc.storage import locations
+
+_ROWS_A_UNIT = 1000
+_PICTURE_NAMES = {"image", "img", *MASK_NAMES} - {"label", "labels"}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Rows(Input):
+    rows: Any = None
+    version: str = ""
+    """Stands for the rows' content."""
+
+    @classmethod
+    def of(cls, rows: Any, version: str | None) -> "Rows":
+        """Without a version, a rerun reads the finished rows again to compare them."""
+        if isinstance(rows, Mapping):
+            raise RequestError(f"the input is a dict of {', '.join(map(str, rows))}; give one split's rows")
+        if not hasattr(rows, "__len__") or not hasattr(rows, "__getitem__"):
+            raise RequestError(
+                f"the input must be a path or a sequence of dicts, not {type(rows).__name__}: "
+                "resuming needs its length and its rows by number"
+            )
+        # A Hugging Face dataset would decode its pictures one by one, and raise on a damaged one.
+        for name, feature in dict(getattr(rows, "features", None) or {}).items():
+            if type(feature).__name__ in ("Image", "Video") and not rows.format["format_kwargs"]:
+                rows = rows.cast_column(name, dataclasses.replace(feature, decode=False))
+        return cls("", "memory", "rows", rows=rows, version=version or uuid.uuid4().hex)
+
+
+class Memory(Source):
+    input: Rows
+
+    def split(self, index: int) -> list[Unit]:
+        features = getattr(self.input.rows, "features", None) or {}
+        self.classes = list(getattr(features.get("label"), "names", ()))
+        count = len(self.input.rows)
+        pieces = even_pieces(count, self.context.shard_size or _ROWS_A_UNIT)
+        return [Unit(index, a, b if b < count else None, size=b - a) for a, b in pieces]
+
+    def stamp(self, unit: Unit) -> str:
+        """The first row is included, since a caller may forget to change the version."""
+        count = len(self.input.rows)
+        first = self._sample(unit.start).digest(0) if unit.start < count else None
+        return locations.short_hash(self.input.version, count, first)
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        count = len(self.input.rows)
+        for number in range(unit.start, count if unit.stop is None else min(unit.stop, count)):
+            yield self._sample(number)
+
+    def _sample(self, number: int) -> Sample:
+        try:
+            row = self.input.rows[number]
+        except Exception as error:
+            raise CallerError(f"row {number} of the input raised {describe(error)}") from error
+        if not isinstance(row, Mapping):
+            raise CallerError(f"row {number} of the input is a {type(row).__name__}, not a dict")
+        columns = {str(name): value for name, value in row.items()}
+        key = take_key(columns) or f"{self.input.name}:{number}"
+        for name, value in columns.items():
+            try:
+                columns[name] = as_cell(value, is_picture=name in self.context.fields | _PICTURE_NAMES)
+            except (OSError, ValueError, SyntaxError) as error:
+                return Sample(key, problem=f"{name}: a damaged picture: {describe(error)}")
+        return Sample(key, columns=columns)
+
+
+def as_cell(value: Any, *, is_picture: bool) -> Any:
+    """Arrays of pixels become pictures: uint8 `[H, W, 3 or 4]` always, and a grid if `is_picture`."""
+    if isinstance(value, Image.Image):
+        value.load()
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if not hasattr(value, "__array__"):
+        return value
+    array = np.asarray(value)
+    if array.ndim == 0:
+        return array.item()
+    if array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (3, 4):
+        return Image.fromarray(array)
+    if not is_picture or array.ndim == 1:
+        return array
+    grid = array[..., 0] if array.shape[2:] == (1,) else array
+    if grid.ndim != 2 or grid.dtype.kind not in "biuf":
+        raise ValueError(f"pixels must be uint8 [H, W, 3] or a grid, not {array.dtype} {list(array.shape)}")
+    if grid.dtype in (np.uint8, np.uint16):
+        return Image.fromarray(grid)
+    return Image.fromarray(grid.astype({"b": np.uint8, "f": np.float32}.get(grid.dtype.kind, np.int32)))
