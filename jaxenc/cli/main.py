@@ -1,6 +1,5 @@
 """The program: finds the command, runs it, and turns what happened into an exit code."""
 
-import contextlib
 import difflib
 import importlib
 import logging
@@ -9,9 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from jaxenc.cli import standard_streams
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.job import signals
 from jaxenc.version import __version__
+
+_RESUME = "Run the same command again to resume."
 
 
 class Command(NamedTuple):
@@ -72,53 +74,59 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     return int(action(flags.build(settings, name, given), **({"given": given} if "given" in hints else {})))
 
 
+def _run_command(name: str, arguments: list[str]) -> int:
+    if name == "--version":
+        print(f"jaxenc {__version__}")
+        return 0
+    prefix = "tpu" if name.split()[:1] == ["tpu"] else ""
+    if name in ("", "tpu"):
+        print(_overview(prefix), file=sys.stderr)
+        return 2
+    if name.split()[-1:] in (["--help"], ["-h"], ["help"]):
+        print(_overview(prefix))
+        return 0
+    if name not in COMMANDS:
+        near = difflib.get_close_matches(name, COMMANDS, 1)
+        advice = f"did you mean {near[0]}?" if near else "see --help"
+        raise RequestError(f"there is no command {name!r}; {advice}")
+    return _dispatch(name, arguments)
+
+
 def main(argv: Sequence[str]) -> int:
     """0: done. 1: work remains, and a rerun resumes. 2: the request is wrong, and nothing was written."""
     words = 2 if argv[:1] == ["tpu"] else 1
     name, arguments = " ".join(argv[:words]), list(argv[words:])
-    if name == "--version":
-        print(f"jaxenc {__version__}")
-        return 0
-    if not argv or name == "tpu" or name.split()[-1:] in (["--help"], ["-h"], ["help"]):
-        asked = bool(argv) and name != "tpu"
-        print(_overview("tpu" * (words == 2)), file=sys.stdout if asked else sys.stderr)
-        return 0 if asked else 2
-    again = " Run the same command again to resume." * (name in COMMANDS and COMMANDS[name].resumes)
+    resumes = name in COMMANDS and COMMANDS[name].resumes
     try:
-        if name not in COMMANDS:
-            near = difflib.get_close_matches(name, COMMANDS, 1)
-            raise RequestError(
-                f"there is no command {name!r}; " + (f"did you mean {near[0]}?" if near else "see --help")
-            )
-        return _dispatch(name, arguments)
+        return _run_command(name, arguments)
     except RequestError as error:
         print(f"jaxenc: {error}", file=sys.stderr)
         return 2
-    except BrokenPipeError:  # As in `jaxenc status --skipped | head`.
-        return 1
     except KeyboardInterrupt:
-        print(f"\njaxenc: stopped.{' What was finished is kept.' * bool(again)}{again}", file=sys.stderr)
+        advice = f" What was finished is kept. {_RESUME}" if resumes else ""
+        print(f"\njaxenc: stopped.{advice}", file=sys.stderr)
     except Exception as error:
         if os.environ.get("JAXENC_TRACEBACK"):
             raise
         cause = describe(error).rstrip(".")
-        hint = (
-            ""
-            if isinstance(error, UnitError | OSError | MemoryError)
-            else " (JAXENC_TRACEBACK=1 shows where)"
-        )
-        print(f"jaxenc: {cause}{hint}.{again * ('resume' not in cause)}", file=sys.stderr)
+        advice = f" {_RESUME}" if resumes and "resume" not in cause else ""
+        if not isinstance(error, UnitError | OSError | MemoryError):
+            cause += " (JAXENC_TRACEBACK=1 shows where)"
+        print(f"jaxenc: {cause}.{advice}", file=sys.stderr)
     return 1
 
 
 def run() -> NoReturn:
+    standard_streams.protect()
     signals.interrupt_on_stop()
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.ERROR)  # Orbax is chatty.
     code = main(sys.argv[1:])
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        if not code:
+            print(f"jaxenc: can't write to stdout: {describe(error)}.", file=sys.stderr)
+            code = 1
+    sys.stderr.flush()
     # A thread may still be waiting on a device, a pipe or a dead host, and Python would wait with it.
     os._exit(code)
