@@ -250,6 +250,23 @@ run()
     assert (finished.stat().st_ino, finished.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
+def test_hdf5_on_a_full_disk_fails_plainly_and_resumes(export, images):
+    program = """
+import resource, sys
+from jaxenc.cli.main import main
+for room in (3000, 20_000, 100_000, 300_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    print(main(sys.argv[1:]), end="")
+"""
+    command = ["export", f"--input={images}", "--output=x", "--format=hdf5"]
+    ran = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (0, "1111"), ran.stderr
+    assert ran.stderr.count("File too large") == len(ran.stderr.splitlines()) == 4
+    assert list(files("x")) == [".jaxenc-export.json"]
+    records = export(images, "hdf5")
+    assert keys("hdf5", "x") == column(records, "key")
+
+
 def test_wrong_requests_change_nothing(export, cli, images, views, tmp_path):
     export(images, "parquet")
     write({"mine/notes.txt": "mine"})

@@ -5,6 +5,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from jaxenc.dataset.exports import hdf5_file
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
 from jaxenc.errors import RequestError
 
@@ -20,7 +21,7 @@ def write(part: Part, path: str) -> None:
     usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", part.label: "cls_id"}
     beside = [f"{name}_{end}" for name in ("start", *part.names(usual).values()) for end in _COMPANIONS]
     names = part.names(usual, reserved=beside)
-    with h5py.File(path, "w", locking=False) as file:
+    with hdf5_file.create(path) as (file, check):
         for group in part.groups():
             for name, new in names.items():
                 values, field = [record[name] for record in group], fields[name]
@@ -35,6 +36,7 @@ def write(part: Part, path: str) -> None:
                     )
                 else:
                     _append_field(file, part, name, new, values)
+                check()
 
 
 def _append_field(file: h5py.File, part: Part, name: str, new: str, values: list[Any]) -> None:
