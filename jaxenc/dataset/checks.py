@@ -8,6 +8,7 @@ from typing import Any
 from jaxenc.errors import RequestError
 from jaxenc.job.status import read_dataset
 from jaxenc.storage.store import Store
+from jaxenc.wording import counted
 
 _SHARD = re.compile(r"jaxenc-train\.array_record-\d+-of-\d+")
 _SKIPS = re.compile(r"skipped/\d+-[0-9a-f]+\.jsonl")
@@ -27,6 +28,10 @@ def checked_dataset(store: Store) -> dict[str, Any]:
         fault = f"is malformed ({error!r})"
     if fault:
         raise RequestError(f"{store.url} is damaged: its manifest {fault}")
+    if dataset["complete"] and (fault := _missing_shards(dataset["shards"])):
+        raise RequestError(
+            f"{store.url} is damaged: its manifest {fault}. Run its job's command again to complete it"
+        )
     return dataset
 
 
@@ -44,6 +49,17 @@ def _fault(dataset: dict[str, Any]) -> str | None:
         numbers += (model["stride"], *model["frame_shape"], *model["view_shape"])
     wrong = [number for number in numbers if not isinstance(number, int) or number < 0]
     return f"has {wrong[0]!r} for a number" if wrong else None
+
+
+def _missing_shards(listed: list[dict[str, Any]]) -> str | None:
+    """A shard's name ends in `-I-of-N`, so the names say whether the list is whole."""
+    for position, shard in enumerate(listed):
+        number, _, count = shard["file"].split("-")[-3:]
+        if int(count) != len(listed):
+            return f"lists {len(listed):,} of {counted(int(count), 'shard')}"
+        if int(number) != position:
+            return f"lists {shard['file']} in place of shard {position}"
+    return None
 
 
 def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

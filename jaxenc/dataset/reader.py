@@ -99,7 +99,8 @@ class Dataset:
         for number, shard in enumerate(self.manifest["shards"]):
             try:
                 with self._local_path(number) as path:
-                    yield from map(self._parse, shards.read_all(path, shard["written"]))
+                    for stored in shards.read_all(path, shard["written"]):
+                        yield self._parse(_whole(stored))
             except (UnitError, FileNotFoundError) as error:
                 raise self._damaged(number, error) from None
 
@@ -151,9 +152,8 @@ class Dataset:
         with self._lock:
             try:
                 reader = self._reader(number)
-                return [
-                    reader.read([row])[0] for row in rows
-                ]  # Asked for at once, each takes five times as long.
+                # Asked for at once, each takes five times as long.
+                return [_whole(reader.read([row])[0]) for row in rows]
             except (UnitError, RuntimeError, FileNotFoundError) as error:
                 self._readers.pop(number, None)  # After a failure it would fail for sound records too.
                 raise self._damaged(number, error) from None
@@ -174,6 +174,13 @@ class Dataset:
         path = self._store.path(self.manifest["shards"][number]["file"])
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
         return OSError(f"{path}: {cause}. `jaxenc verify` checks the whole dataset")
+
+
+def _whole(stored: bytes) -> bytes:
+    """Past the new end of a file that was cut while open, ArrayRecord gives empty records and no error."""
+    if not stored:
+        raise UnitError("the file was cut short while it was open")
+    return stored
 
 
 def _trusted(name: str) -> str:

@@ -82,6 +82,27 @@ def test_a_damaged_shard_is_named_and_the_rest_can_be_read(numbered, tmp_path):
     assert [dataset[index]["key"] for index in (11, 20)] == ["0/0011", "0/0020"]
 
 
+def test_a_shard_cut_while_open_is_named(pixels):
+    pixels(write_shards(1, 40, side=64), "--resolution=64")
+    dataset = jaxenc.open_dataset("out")
+    running = iter(dataset)
+    assert dataset[0]["key"] == next(running)["key"]
+    (shard,) = Path("out").glob("*.array_record-*")
+    os.truncate(shard, 1000)
+    for read in (lambda: dataset[39], lambda: list(running)):
+        with pytest.raises(OSError, match=f"{shard.name}: the file was cut short"):
+            read()
+
+
+@pytest.mark.parametrize(
+    ("kept", "cause"), [((0, 2), "2 of 3 shards"), ((0, 1), "2 of 3"), ((0, 0, 2), "in place of shard 1")]
+)
+def test_a_manifest_that_omits_a_shard_is_refused(images, tmp_path, kept, cause):
+    copy = altered(images, tmp_path / "copy", lambda m: m.update(shards=[m["shards"][i] for i in kept]))
+    with pytest.raises(ValueError, match=f"is damaged: its manifest lists .*{cause}.*Run its job"):
+        jaxenc.open_dataset(copy)
+
+
 def test_a_dataset_outlives_a_change_of_folder(numbered, monkeypatch, tmp_path):
     monkeypatch.chdir(numbered.parent)
     dataset = jaxenc.open_dataset("codes")
