@@ -1,4 +1,4 @@
-"""A file's bytes to the picture that a viewer shows, or to a mask's class ids."""
+"""A file's bytes to the picture that a viewer shows, or to a mask's values."""
 
 import base64
 import binascii
@@ -13,11 +13,12 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxenc.errors import SampleError, describe
 from jaxenc.format.notes import Note
 from jaxenc.options import option, require_at_least
+from jaxenc.transforms import colour, maps
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,14 +29,22 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_UPRIGHT[orientation] for orientation in range(5, 9)]
+_ANY_SIZE = 1 << 64
 _JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC2), 0xFFDA
 _JPEG_TABLES = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # JFIF, quantization, Huffman, restarts, a comment.
+_JPEG_OTHER_THAN_FRAMES = (0xFFC4, 0xFFC8, 0xFFCC)
 _BASE64 = re.compile(rb"\s*(?:data:[^,]*,)?\"?([\w+/\s-]{16,}={0,2})\"?\s*")
+_NARROWED = Note(
+    "narrowed_masks",
+    "a mask has several channels of 16 bits, of which 8 were kept; save it as .npy to keep all",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
     max_pixels: int = option(250_000_000, "A picture with more pixels is skipped without being decoded.")
+    to_srgb: bool = option(False, "Convert pictures with an RGB profile, such as Display P3, to sRGB.")
 
     def __post_init__(self) -> None:
         require_at_least(1, max_pixels=self.max_pixels)
@@ -68,13 +77,15 @@ def unwrap(data: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+def _opened(data: bytes | Image.Image, max_pixels: int) -> Iterator[Image.Image]:
     """Decoders fail in many ways on damaged files; all of them leave here as SampleError."""
     try:
-        image = Image.open(io.BytesIO(unwrap(data)), formats=_formats())
+        formats = _formats()
+        image = Image.open(io.BytesIO(unwrap(data)), formats=formats) if isinstance(data, bytes) else data
         check_pixels(*image.size, max_pixels)
         yield image
     except UnidentifiedImageError:
+        assert isinstance(data, bytes)
         if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"mif"):
             raise SampleError("a HEIC picture; install pillow-heif to read these") from None
         raise SampleError(
@@ -91,28 +102,85 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
         raise SampleError(f"{width}x{height} pixels are more than --max_pixels={max_pixels}")
 
 
+def stored_size(data: bytes | Image.Image) -> tuple[int, int] | None:
+    """The width and height in a picture's header, before any EXIF turn. None if it is unreadable."""
+    if isinstance(data, bytes):
+        with contextlib.suppress(struct.error):
+            if data.startswith(b"\x89PNG") and data[12:16] == b"IHDR":
+                return struct.unpack_from(">II", data, 16)
+            at = 2
+            while data.startswith(b"\xff\xd8"):
+                marker, length = struct.unpack_from(">HH", data, at)
+                if marker >> 4 == 0xFFC and marker not in _JPEG_OTHER_THAN_FRAMES:
+                    height, width = struct.unpack_from(">HH", data, at + 5)
+                    return width, height
+                if not 0xFFC0 <= marker < 0xFFFF or marker == _JPEG_SCAN:
+                    break  # Pillow's parser knows the irregular files.
+                at += 2 + length
+    with contextlib.suppress(SampleError), _opened(data, _ANY_SIZE) as image:
+        return image.size
+    return None
+
+
+def picture_size(data: bytes | Image.Image) -> tuple[int, int]:
+    """The upright width and height, without decoding. Raises SampleError if this is no picture."""
+    with _opened(data, _ANY_SIZE) as image:
+        width, height = image.size
+        if image.format == "TIFF":  # Pillow turns these itself.
+            return width, height
+        if image.format == "PNG" and isinstance(data, bytes) and b"eXIf" not in data:
+            turn = _turn(
+                Image.Image.getexif, image
+            )  # A PNG's own method decodes it, to look past the pixels.
+        else:
+            turn = _turn(type(image).getexif, image)
+        return (height, width) if turn in _SIDEWAYS else (width, height)
+
+
+def decoded_bytes(data: bytes | Image.Image) -> int:
+    """Roughly the most memory that decoding takes, from the header alone. 0 if that is unreadable.
+
+    Pillow keeps four bytes a pixel, and converting or turning a picture makes a second one.
+    """
+    if isinstance(data, bytes) and data.startswith(maps.NPY_START):
+        return 3 * len(data)
+    width, height = stored_size(data) or (0, 0)
+    return 8 * width * height
+
+
 def decode_picture(
-    data: bytes,
+    data: bytes | Image.Image,
     decoding: Decoding,
     notes: list[Note],
     scale_needed: Callable[[int, int], float] | None = None,
 ) -> tuple[Image.Image, tuple[float, float]]:
-    """An upright RGB picture, and how much of it is real.
+    """An upright RGB picture, and how much of it is real. A PIL image that is given is left as it is.
 
     With `scale_needed(width, height)`, a JPEG is decoded at a half, a quarter or an eighth of its size
     where that still covers the need. Its last row and column may then be partly padding.
     """
-    if not scale_needed and (plain := _plain_jpeg(data, decoding.max_pixels)):
+    is_file = isinstance(data, bytes)
+    if isinstance(data, bytes) and not scale_needed and (plain := _plain_jpeg(data, decoding.max_pixels)):
         return plain, plain.size
     with _opened(data, decoding.max_pixels) as image:
         extent = None
-        if scale_needed and image.format in ("JPEG", "MPO"):
+        if is_file and scale_needed and image.format in ("JPEG", "MPO"):
             width, height = image.size
             scale = max(scale_needed(width, height), scale_needed(height, width))
             drafted = image.draft(None, (max(1, round(width * scale)), max(1, round(height * scale))))
             extent = drafted[1][2:] if drafted else None
-        upright = _upright(image)
-        return _to_rgb(upright), extent if extent and upright is image else upright.size
+        is_narrowed = _is_narrowed(image)
+        turn = _load(image)
+        picture = colour.to_rgb(image, notes, to_srgb=decoding.to_srgb)
+        if is_file and picture is not image:
+            image.close()  # Frees its pixels, so that a turn doesn't make a third copy.
+        if is_narrowed:
+            levels = np.ravel(picture.getextrema())
+            if colour.is_crushed(levels.min(), levels.max() + 1, 255):
+                colour.add_note(notes, colour.CRUSHED)
+        if turn is not None:
+            picture, extent = picture.transpose(turn), None
+        return picture, extent or picture.size
 
 
 def _plain_jpeg(data: bytes, max_pixels: int) -> Image.Image | None:
@@ -139,66 +207,59 @@ def _plain_jpeg(data: bytes, max_pixels: int) -> Image.Image | None:
     return None
 
 
-def decode_mask(data: bytes, decoding: Decoding) -> Image.Image:
-    """Palette indices and grey levels are class ids, and stay as they are. Colour masks stay RGB."""
-    if data.startswith(b"\x93NUMPY"):
-        try:
-            ids = np.load(io.BytesIO(data), allow_pickle=False)
-            if ids.ndim != 2 or ids.dtype.kind not in "biu":
-                raise ValueError(f"it is {ids.dtype} {list(ids.shape)}, not a grid of integers")
-        except (ValueError, EOFError, MemoryError) as error:
-            raise SampleError(f"not a mask: {error}") from None
-        return Image.fromarray(ids.astype(np.uint8 if ids.dtype in (bool, np.uint8) else np.int32))
+def cut_mask(
+    data: bytes | Image.Image,
+    decoding: Decoding,
+    notes: list[Note],
+    cut: Callable[[Image.Image], list[np.ndarray]],
+) -> list[np.ndarray]:
+    """The views of a mask or map, which `cut` makes of a picture by nearest neighbour.
+
+    An array of any type and any number of channels keeps its values exactly.
+    """
+    if not isinstance(data, bytes) or not data.startswith(maps.NPY_START):
+        return cut(decode_mask(data, decoding, notes))
+    values = maps.load_map(data)
+    if maps.is_class_ids(values):
+        return cut(maps.as_image(values))
+    return [maps.take(values, numbers) for numbers in cut(maps.pixel_numbers(values))]
+
+
+def decode_mask(
+    data: bytes | Image.Image, decoding: Decoding, notes: list[Note] | None = None
+) -> Image.Image:
+    """Palette indices, grey levels and floats stay as they are. Colour masks stay RGB."""
+    if isinstance(data, bytes) and data.startswith(maps.NPY_START):
+        return maps.as_image(maps.load_map(data))
     with _opened(data, decoding.max_pixels) as image:
-        image = _upright(image)
+        if notes is not None and _is_narrowed(image):
+            colour.add_note(notes, _NARROWED)
+        if (turn := _load(image)) is not None:
+            image = image.transpose(turn)
         if image.mode in ("1", "P"):
             return Image.fromarray(np.asarray(image).astype(np.uint8))
         if image.mode.startswith("I"):
             return Image.fromarray(np.asarray(image).astype(np.int32))
-        return image.convert("L" if image.mode in ("L", "LA") else "RGB")
+        return image.convert({"L": "L", "LA": "L", "F": "F"}.get(image.mode, "RGB"))
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _is_narrowed(image: Image.Image) -> bool:
+    """Whether the file has 16-bit colour, of which Pillow keeps the high bytes. Ask before loading."""
+    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA", "CMYK"):
+        return False
+    return any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())[:1])
+
+
+def _load(image: Image.Image) -> Image.Transpose | None:
+    """Decodes the pixels, and returns the turn that sets them upright."""
     image.load()
+    return _turn(type(image).getexif, image)
+
+
+def _turn(read_exif: Callable[[Image.Image], Image.Exif], image: Image.Image) -> Image.Transpose | None:
     if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
-        return image
+        return None
     try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _UPRIGHT.get(read_exif(image).get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer shows a picture whose EXIF block is broken.
-        return image
-    return image if turn is None else image.transpose(turn)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
-    elif image.mode in ("CMYK", "LAB"):
-        image = _by_profile(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    values = np.asarray(image)
-    top = 65535 if image.mode != "F" else 1 if np.nanmax(values) <= 1 else 255
-    grey = np.rint(np.clip(np.nan_to_num(values.astype(np.float32)), 0, top) * (255 / top)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _by_profile(image: Image.Image) -> Image.Image:
-    if profile := image.info.get("icc_profile"):
-        with contextlib.suppress(ImageCms.PyCMSError, OSError):  # As a viewer does, go on without it.
-            return ImageCms.applyTransform(image, _to_srgb(profile, image.mode)) or image
-    return image
-
-
-@functools.lru_cache(8)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
-    flags = ImageCms.Flags.NOCACHE  # Threads share the transform.
-    return ImageCms.buildTransform(
-        io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags
-    )
+        return None

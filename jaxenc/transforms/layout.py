@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from PIL import Image
+
 from jaxenc.errors import RequestError, SampleError
 from jaxenc.sources.sample import (
     CAPTION_NAMES,
@@ -22,6 +24,8 @@ from jaxenc.transforms import fetch
 
 TEMPLATE = "path_template"
 """The column that stands for the path which `--path_template` builds."""
+
+_MAP_FILES = ("npy", "pfm")
 
 
 class Slot(NamedTuple):
@@ -78,7 +82,7 @@ def _member_slots(members: tuple[str, ...], masks: tuple[str, ...]) -> tuple[Slo
     slots = []
     for member in members:
         middle, _, extension = member.rpartition(".")
-        if extension in MEDIA or (extension == "npy" and middle in masks):
+        if extension in MEDIA or (extension in _MAP_FILES and (middle or extension) in masks):
             plain = "video" if extension in CLIPS else "image" if bare == [member] else extension
             slots.append(Slot(middle or plain, member))
     return tuple(slots)
@@ -124,7 +128,7 @@ def media_columns(samples: Sequence[Sample]) -> list[str]:
         for sample in samples:
             cell = sample.columns.get(name)
             path = fetch.reference(cell)
-            if sniff((fetch.embedded(cell) or b"")[:16]):
+            if isinstance(cell, Image.Image) or sniff((fetch.embedded(cell) or b"")[:16]):
                 held.append(name)
             elif path and locations.scheme(path) == "http":
                 if (

@@ -1,5 +1,7 @@
 """Where the bytes of a sample's pictures are: in a member, in a cell, or behind a path or URL."""
 
+from PIL import Image
+
 from jaxenc.sources.sample import CLIPS, File, Sample, sniff
 from jaxenc.storage import locations
 from jaxenc.transforms import fetch
@@ -26,19 +28,25 @@ def references(sample: Sample, layout: Layout, template: str | None) -> list[fet
     return [
         fetch.Reference(name, sample.columns[name], trusted=name == TEMPLATE and template_is_url)
         for name in columns
-        if name not in sample.fetched and fetch.embedded(sample.columns[name]) is None
+        if name not in sample.fetched and _held(sample.columns[name]) is None
     ]
 
 
-def content(sample: Sample, slot: Slot) -> bytes | File:
+def content(sample: Sample, slot: Slot) -> bytes | File | Image.Image:
     if not slot.is_column:
         return sample.members[slot.source]
     if slot.source in sample.fetched:
         return sample.fetched[slot.source]
-    return fetch.embedded(sample.columns[slot.source]) or b""
+    return _held(sample.columns[slot.source]) or b""
 
 
-def is_clip(data: bytes | File, slot: Slot) -> bool:
+def _held(cell: object) -> bytes | Image.Image | None:
+    return cell if isinstance(cell, Image.Image) else fetch.embedded(cell)
+
+
+def is_clip(data: bytes | File | Image.Image, slot: Slot) -> bool:
+    if isinstance(data, Image.Image):
+        return False
     return isinstance(data, File) or slot.extension in CLIPS or (slot.is_column and sniff(data[:16]) == "mp4")
 
 

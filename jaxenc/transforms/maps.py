@@ -1,0 +1,52 @@
+"""Masks and maps that come as NumPy arrays: class ids, depth, normals, flow."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from jaxenc.errors import SampleError
+
+NPY_START = b"\x93NUMPY"
+_MAX_CHANNELS_FIRST = 4
+
+
+def load_map(data: bytes) -> np.ndarray:
+    """`[H, W]` or `[H, W, C]`. A single channel is dropped, and `[C, H, W]` is turned."""
+    try:
+        values: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, EOFError, MemoryError) as error:
+        raise SampleError(f"not a mask: {error}") from None
+    if values.ndim not in (2, 3) or values.dtype.kind not in "biuf" or not values.size:
+        raise SampleError(f"not a mask: it is {values.dtype} {list(values.shape)}, not a grid of numbers")
+    if values.ndim == 3 and values.shape[0] <= _MAX_CHANNELS_FIRST < values.shape[2]:
+        values = np.moveaxis(values, 0, 2)
+    return values[..., 0] if values.shape[2:] == (1,) else values
+
+
+def is_class_ids(values: np.ndarray) -> bool:
+    """Whether this is a grid of integers that fit in 32 bits, as which they are stored."""
+    if values.ndim != 2 or values.dtype.kind == "f":
+        return False
+    return bool(int(values.min()) >= -(2**31) and int(values.max()) < 2**31)
+
+
+def as_image(values: np.ndarray) -> Image.Image:
+    """Pillow holds one channel of 32 bits, or three of 8."""
+    if is_class_ids(values):
+        return Image.fromarray(values.astype(np.uint8 if values.dtype in (bool, np.uint8) else np.int32))
+    if values.ndim == 2 and values.dtype.kind == "f":
+        return Image.fromarray(values.astype(np.float32))
+    if values.shape[2:] == (3,) and values.dtype == np.uint8:
+        return Image.fromarray(values)
+    raise SampleError(f"a map of {values.dtype} {list(values.shape)} can't be held as a picture")
+
+
+def pixel_numbers(values: np.ndarray) -> Image.Image:
+    """A picture in which each pixel holds its own number. Cutting it tells which values to take."""
+    height, width = values.shape[:2]
+    return Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(height, width))
+
+
+def take(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    return np.asarray(values[np.divmod(numbers, values.shape[1])])
