@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxenc.version import __version__
 
 if TYPE_CHECKING:
-    from jaxenc.dataset.pipeline import training_batches
+    from jaxenc.dataset.batches import training_batches
     from jaxenc.dataset.reader import open_dataset
     from jaxenc.models.tokenizer import load_tokenizer
 
@@ -19,7 +19,7 @@ __all__ = ["__version__", "load_tokenizer", "open_dataset", "training_batches"]
 _HOMES = {
     "load_tokenizer": "jaxenc.models.tokenizer",
     "open_dataset": "jaxenc.dataset.reader",
-    "training_batches": "jaxenc.dataset.pipeline",
+    "training_batches": "jaxenc.dataset.batches",
 }
 
 
