@@ -1,173 +1,191 @@
-"""CSV and TSV, as programs write them and as spreadsheets do."""
+"""CSV and TSV, as programs write them and as spreadsheets do.
 
-import collections
+`scan` makes every guess, and stores it in the units' notes. A unit without `shape` is from release 1.
+"""
+
 import csv
 import itertools
-import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
-from jaxenc.errors import RequestError
-from jaxenc.sources.sample import CAPTION_NAMES, MAX_MEMBER_BYTES, MEDIA, REFERENCE_NAMES
-from jaxenc.sources.tables.lines import read_lines
+from jaxenc.errors import RequestError, UnitError
+from jaxenc.format.notes import Note
+from jaxenc.sources.tables import cell_types, header, header_release_1
+from jaxenc.sources.tables.header import Shape
+from jaxenc.sources.tables.lines import MAX_ROW_BYTES, TOO_LONG, read_lines
 from jaxenc.sources.tables.table import Row, TextTable
+from jaxenc.wording import counted
 
 _HEAD_LINES = 100
-_ALWAYS_TEXT = {*CAPTION_NAMES, *REFERENCE_NAMES, "key"}
-# What stands for a missing number, a spreadsheet's errors included. In a column of text, only "" is null.
-_NULLS = {"", *"- na n/a nan inf -inf null none #n/a #div/0! #value! #ref! #num! #name? #null!".split()}
-
-# A column takes the first type that fits all its cells. Leading zeros make text: 007 is a name.
-_WHOLE = r"[+-]?(0|[1-9]\d*)"
-_TYPES: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
-    "int": (re.compile(_WHOLE), int),
-    "float": (re.compile(rf"({_WHOLE}(\.\d*)?|[+-]?\.\d+)([eE][+-]?\d{{1,2}})?"), float),
-    "comma": (re.compile(rf"{_WHOLE}(,\d+)?([eE][+-]?\d{{1,2}})?"), lambda x: float(x.replace(",", "."))),
-    "bool": (re.compile("true|false", re.I), lambda cell: cell.lower() == "true"),
-}
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}|[^,]*")
+_HEAD_BYTES = 1 << 24
+_MAX_QUOTED_BYTES = 1 << 24  # Of a row of several lines. Beyond it, a quote is surely left open.
 
 
-class _Shape(NamedTuple):
-    delimiter: str
-    names: list[str]
-    rows_before: int
-    """Rows that aren't empty above the first one of data: a title, the header."""
+class _Parsed(NamedTuple):
+    line: int
+    cells: list[str]
+    lines: list[str]
+    """The text that it came from."""
+    has_stray_quote: bool = False
 
 
 class Delimited(TextTable):
     def scan(self) -> tuple[int, dict[str, Any]]:
+        head = self._head()
+        delimiter = header.find_delimiter(head)
         try:
-            return self._scan(quoted=True)
+            return self._scan(head, delimiter, stray_quote=None)
         except csv.Error as error:
-            if self._shape().delimiter == "\t":
-                return self._scan(quoted=False)  # Web-scraped TSV files don't escape their quotes.
+            if delimiter == "\t":  # Web-scraped TSV files don't escape their quotes.
+                return self._scan(head, delimiter, stray_quote=str(error).partition(":")[0])
             raise RequestError(f"{self.input.name}, {error}") from None
 
-    def _scan(self, *, quoted: bool) -> tuple[int, dict[str, Any]]:
-        shape = self._shape()
-        fitting = {name: [] if name.lower() in _ALWAYS_TEXT else list(_TYPES) for name in shape.names}
-        filled, decimal_comma, count = set(), set(), 0
-        for _, cells in self._cells(shape, quoted):
+    def _scan(self, head: list[str], delimiter: str, stray_quote: str | None) -> tuple[int, dict[str, Any]]:
+        declared = int(bool(header.declared_delimiter(head)))
+        rows = header.split_lines(head, delimiter, quoted=not stray_quote)[declared:]
+        top = header.Top([_bare(cells) for cells in rows] if stray_quote else rows)
+        names, start = top.names_and_start()
+        shape = Shape(delimiter, names, declared + start, top.header is not None, top.picture_column)
+        guesses = _header_guesses(top, names, start)
+        if stray_quote:
+            guesses["stray_quotes"] = f"{stray_quote} has a stray quote, so all quotes are read as text"
+        columns = {i: cell_types.Column() for i, name in enumerate(names) if not header.is_known(name)}
+        count, repeats = 0, 0
+        for row in _parted(self._data(shape, not stray_quote, check_header=False), shape):
+            if row.cells == names:
+                repeats += 1
+                continue
+            if row.has_stray_quote:
+                if delimiter == "\t":
+                    raise csv.Error(f"line {row.line}")
+                guesses.setdefault(
+                    "stray_quotes", f"line {row.line} has a stray quote, which is read as text"
+                )
+            elif len(row.lines) > 1 and _are_rows(row.lines, shape) == "maybe":
+                where = f"lines {row.line} to {row.line + len(row.lines) - 1}"
+                guesses.setdefault("joined_lines", f"quotes make one row of {where}, which look like several")
             count += 1
-            for name, cell in zip(shape.names, cells if len(cells) <= len(shape.names) else (), strict=False):
-                if fitting[name] and (cell := cell.strip()).lower() not in _NULLS:
-                    fitting[name] = [kind for kind in fitting[name] if _TYPES[kind][0].fullmatch(cell)]
-                    filled.add(name)
-                    if not _MAYBE_THOUSANDS.fullmatch(cell):
-                        decimal_comma.add(name)
-        types = {name: kinds[0] for name, kinds in fitting.items() if kinds and name in filled}
-        # Where every cell is like 1,234, it may be a thousand or a fraction, so it stays text.
-        types = {name: kind for name, kind in types.items() if kind != "comma" or name in decimal_comma}
-        return count, {"quoted": quoted, "types": types}
+            if len(row.cells) <= len(names):
+                for at, column in columns.items():
+                    column.add(row.cells[at] if at < len(row.cells) else "")
+        if repeats:
+            guesses["repeated_headers"] = f"left out {counted(repeats, 'row')} equal to the header"
+        settled = {names[at]: column.settle(delimiter) for at, column in columns.items()}
+        if doubts := [f"the column {name!r} {doubt}" for name, (_, doubt) in settled.items() if doubt]:
+            guesses["number_formats"] = "; ".join(doubts[:5])
+        types = {name: kind for name, (kind, _) in settled.items() if kind}
+        return count, {"quoted": not stray_quote, "types": types, "shape": list(shape), "guesses": guesses}
+
+    def guesses(self, notes: dict[str, Any]) -> list[Note]:
+        return [
+            Note(name, f"in the table {self.input.name}, {guess}", is_warning=name != "repeated_headers")
+            for name, guess in notes.get("guesses", {}).items()
+        ]
 
     def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]:
-        shape = self._shape()
+        shape = Shape(*notes["shape"]) if "shape" in notes else header_release_1.find_shape(self._head())
         types = [notes["types"].get(name) for name in shape.names]
-        for line, cells in self._cells(shape, notes["quoted"]):
+        rows = self._data(shape, notes["quoted"], check_header="shape" in notes)
+        for line, cells, _, _ in _parted(rows, shape) if "shape" in notes else rows:
+            if cells == shape.names:  # Files joined with `cat` repeat the header.
+                continue
             if len(cells) > len(types):
                 yield (
                     f"line {line} has {len(cells)} cells, and the header {len(types)}; "
                     f"put quotes round a cell that holds {shape.delimiter!r}"
                 )
             else:
-                values = itertools.starmap(_value, itertools.zip_longest(cells, types))
+                values = itertools.starmap(cell_types.value, itertools.zip_longest(cells, types))
                 yield dict(zip(shape.names, values, strict=True))
 
-    def _cells(self, shape: _Shape, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        """Each row of data, with its line number."""
-        lines = read_lines(self.input, self.context, newline="")
-        rows = _parse(lines, shape.delimiter, quoted=quoted, strict=True)
-        for line, cells in itertools.islice(rows, shape.rows_before, None):
-            if cells != shape.names:  # Files joined with `cat` repeat the header.
-                yield line, cells
+    def _data(self, shape: Shape, quoted: bool, *, check_header: bool) -> Iterator[_Parsed]:
+        rows = _parse(self._lines(), shape.delimiter, quoted)
+        above = list(itertools.islice(rows, shape.rows_before))
+        if check_header and shape.has_header:
+            cells = above[-1].cells if above else []
+            if header.column_names(cells if quoted else _bare(cells)) != shape.names:
+                raise UnitError(
+                    f"its header was {', '.join(shape.names)} when the job began, and has changed"
+                )
+        return rows
 
-    def _shape(self) -> _Shape:
-        head = list(itertools.islice(read_lines(self.input, self.context, newline=""), _HEAD_LINES))
-        declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.I) if head else None
-        readings = {
-            delimiter: [cells for _, cells in _parse(iter(head), delimiter, quoted=True, strict=False)]
-            for delimiter in (declared[1] if declared else ",\t;|")
-        }
-        delimiter = max(readings, key=lambda delimiter: _plausibility(readings[delimiter]))
-        return _find_header(readings[delimiter], delimiter, bool(declared))
+    def _lines(self) -> Iterator[str]:
+        csv.field_size_limit(MAX_ROW_BYTES)
+        for number, line in enumerate(read_lines(self.input, self.context), 1):
+            if line is None:  # It may leave a quote open, so the rows below it can't be told apart.
+                raise RequestError(f"{self.input.name}, line {number} {TOO_LONG}; remove it")
+            yield line
+
+    def _head(self) -> list[str]:
+        head, size = [], 0
+        for line in itertools.islice(self._lines(), _HEAD_LINES):
+            head.append(line)
+            if (size := size + len(line)) > _HEAD_BYTES:
+                break
+        return head
 
 
-def _parse(lines: Iterator[str], delimiter: str, *, quoted: bool, strict: bool) -> Iterator[Any]:
-    csv.field_size_limit(MAX_MEMBER_BYTES)
+def _parse(lines: Iterator[str], delimiter: str, quoted: bool) -> Iterator[_Parsed]:
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = size + len(line) if taken else 0
+            if size > _MAX_QUOTED_BYTES:
+                raise csv.Error(f"the row runs on for over {_MAX_QUOTED_BYTES:,} bytes")
+            taken.append(line)
+            yield line
+
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True)
-    line = 1
+    number = 1
     try:
-        for cells in reader:
-            while cells and not cells[-1].strip().strip("\x1a"):
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
+        for cells in csv.reader(
+            feed(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+        ):
+            if header.trimmed(cells):
+                yield _Parsed(number, cells, taken)
+            number, taken = number + len(taken), []
     except csv.Error as error:
-        raise csv.Error(f"line {line}: a quote isn't closed, or text follows it ({error})") from None
+        raise csv.Error(f"line {number}: a quote isn't closed, or text follows it ({error})") from None
 
 
-def _points_to_media(cell: str) -> bool:
-    cell = cell.strip().lower()
-    return cell.startswith(("http://", "https://", "data:")) or (
-        "." in cell and cell.rpartition(".")[2] in MEDIA
-    )
+def _bare(cells: list[str]) -> list[str]:
+    return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
 
 
-def _is_known(cell: str) -> bool:
-    return cell.strip().lower() in _ALWAYS_TEXT
+def _parted(rows: Iterator[_Parsed], shape: Shape) -> Iterator[_Parsed]:
+    """Takes apart the rows that two stray quotes have joined."""
+    for row in rows:
+        if len(row.lines) == 1 or _are_rows(row.lines, shape) != "yes":
+            yield row
+            continue
+        for line, cells, lines, _ in _parse(iter(row.lines), shape.delimiter, quoted=False):
+            yield _Parsed(row.line + line - 1, cells, lines, has_stray_quote=True)
 
 
-def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
-    return max(collections.Counter(map(len, rows)).items(), key=lambda item: item[::-1], default=(0, 0))
+def _are_rows(lines: list[str], shape: Shape) -> Literal["yes", "maybe", "no"]:
+    """Whether lines that quotes hold together are each a row of their own."""
+    rows, width = header.split_lines(lines, shape.delimiter, quoted=False), len(shape.names)
+    full = sum(len(cells) >= width for cells in rows)
+    if shape.delimiter == "\t" and width > 1 and full > 1:
+        return "yes"
+    if (at := shape.picture_column) is None:
+        return "maybe" if width > 1 and full == len(rows) > 1 else "no"
+    pictures = sum(at < len(cells) and header.points_to_media(cells[at].strip('"')) for cells in rows)
+    if pictures < 2:
+        return "no"
+    # A caption of several lines may well hold an address and a comma, but not on every line.
+    return "yes" if pictures == len(rows) and full > 1 else "maybe"
 
 
-def _plausibility(rows: list[list[str]]) -> tuple[int, int, int]:
-    width, alike = _usual_width(rows)
-    known = max((sum(map(_is_known, cells)) for cells in rows), default=0)
-    return known, alike if width > 1 else 0, width
-
-
-def _find_header(rows: list[list[str]], delimiter: str, declared: bool) -> _Shape:
-    """The header is above the first picture. Of the rows there, it is the one with the most known names."""
-    if not rows[declared:]:
-        return _Shape(delimiter, [], declared)
-    data = next((i for i, cells in enumerate(rows) if any(map(_points_to_media, cells))), len(rows))
-    width = _usual_width(rows[data:] or rows)[0]
-    named = [i for i in range(declared, len(rows)) if any(map(_is_known, rows[i])) and i < data + 10]
-    wide = [i for i in range(declared, data) if len(rows[i]) >= width]
-    candidates = [
-        i for i in named if not any(map(_points_to_media, rows[i])) and (i < data or len(rows[i]) > 1)
-    ]
-    if candidates:
-        header = max(candidates, key=lambda i: (sum(map(_is_known, rows[i])), len(rows[i]), -i))
-    elif wide:
-        header = max(wide, key=lambda i: (sum(map(bool, rows[i])), -i))
-    else:
-        return _Shape(delimiter, _invent_names(rows[data], max(width, len(rows[data]))), data)
-    names: list[str] = []
-    for number, cell in enumerate(rows[header]):
-        name = cell.strip() or f"column_{number}"
-        names.append(f"{name}_{number}" if name in names else name)
-    return _Shape(delimiter, names, header + 1)
-
-
-def _invent_names(cells: list[str], width: int) -> list[str]:
-    """For a file without a header, such as Conceptual Captions: a caption and a URL."""
-    at = next(i for i, cell in enumerate(cells) if _points_to_media(cell))
-    names = [f"column_{i}" for i in range(width)]
-    if width == 2:
-        names[1 - at] = "label" if cells[1 - at :][:1] and cells[1 - at].strip().isdigit() else "caption"
-    names[at] = "url" if "://" in cells[at] else "path"
-    return names
-
-
-def _value(cell: str | None, kind: str | None) -> Any:
-    if not cell or kind is None:
-        return cell or None
-    pattern, convert = _TYPES[kind]
-    bare = cell.strip()
-    return None if bare.lower() in _NULLS else convert(bare) if pattern.fullmatch(bare) else cell
+def _header_guesses(top: header.Top, names: list[str], start: int) -> dict[str, str]:
+    guesses = {}
+    if titles := start - (top.header is not None):
+        first = " ".join(top.rows[0]).strip()[:60]
+        guesses["title_rows"] = f"took {counted(titles, 'row')} above the data for a title, from {first!r} on"
+    if top.header is None and names:
+        guesses["guessed_header"] = f"found no header, and called the columns {', '.join(names[:10])}"
+    elif top.header_is_doubtful():
+        guesses["guessed_header"] = f"took the row {', '.join(names)[:80]!r} for the header"
+    return guesses

@@ -1,54 +1,141 @@
-"""The lines of a text table, and JSON Lines itself."""
+"""The lines of a text table, and the formats with a row a line: JSON Lines and lists of paths."""
 
 import contextlib
 import io
+import itertools
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from jaxenc import text
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Context, Input
+from jaxenc.sources.tables import header
 from jaxenc.sources.tables.table import Row, TextTable
 from jaxenc.storage import streams
 
+MAX_ROW_BYTES = 1 << 27
+"""Parsing a row takes several times its size, so this is less than the limit on a file."""
+TOO_LONG = f"is over the limit of {MAX_ROW_BYTES:,} bytes"
 
-def read_lines(input: Input, context: Context, *, newline: str) -> Iterator[str]:
-    """Decoded lines with their ends. Without a byte-order mark, each line's encoding is its own."""
+_PIECE = 1 << 20
+_LABELLED = re.compile(r"(.*\.\w{2,5})\s+(-?\d{1,18})")
+
+
+@contextlib.contextmanager
+def open_content(input: Input, context: Context) -> Iterator[tuple[IO[bytes], str | None]]:
+    """The decompressed bytes of a text file, and the encoding that its start gives away, if any."""
     with streams.open_stream(input.url, context.access) as stream:
         content: Any = streams.decompressed(stream)
         head = content.peek(400)
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise RequestError(f"{input.name} is a spreadsheet workbook or a zip file; save it as CSV")
-        marked = text.marked_encoding(head)
-        number = 0
+        yield content, text.marked_encoding(head)
+
+
+def read_lines(input: Input, context: Context) -> Iterator[str | None]:
+    """Decoded lines with their ends; None for one that is too long to hold.
+
+    Without a byte-order mark, each line's encoding is its own.
+    """
+    with open_content(input, context) as (content, marked):
+        number = 1
         try:
-            with contextlib.closing(io.TextIOWrapper(content, marked or "latin-1", newline=newline)) as lines:
-                for number, line in enumerate(lines, 1):  # noqa: B007 - The message below names it.
-                    if not marked and not line.isascii():
-                        line = text.decode(line.encode("latin-1"), context.text_encoding)
-                    yield line.lstrip("\ufeff")
+            with contextlib.closing(io.TextIOWrapper(content, marked or "latin-1", newline="")) as file:
+                while line := file.readline(_PIECE):
+                    whole = line if len(line) < _PIECE else _rest_of_line(line, file)
+                    if whole and not marked and not whole.isascii():
+                        whole = text.decode(whole.encode("latin-1"), context.text_encoding)
+                    yield whole and whole.lstrip("\ufeff")
+                    number += 1
         except ValueError as error:
             raise RequestError(f"{input.name}, line {number}: {error}") from None
 
 
-class JsonLines(TextTable):
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        lines = enumerate(read_lines(self.input, self.context, newline=""), 1)
-        return ((number, line) for number, line in lines if line.strip(" \t\r\n\x1a"))
+def _rest_of_line(piece: str, file: IO[str]) -> str | None:
+    pieces, size = [piece], len(piece)
+    while len(piece) == _PIECE and not piece.endswith(("\n", "\r")):
+        piece = file.readline(_PIECE)
+        size += len(piece)
+        pieces.append(piece)
+        if size > MAX_ROW_BYTES:
+            pieces.clear()
+    return "".join(pieces) or None
 
+
+def _filled_lines(input: Input, context: Context) -> Iterator[tuple[int, str | None]]:
+    lines = enumerate(read_lines(input, context), 1)
+    return ((number, line) for number, line in lines if line is None or line.lstrip(" \t\r\n\x1a"))
+
+
+class JsonLines(TextTable):
     def scan(self) -> tuple[int, None]:
         count = 0
-        for _, line in self._lines():
-            if not count and (line.lstrip().startswith("[") or line.strip() == "{"):
-                raise RequestError(f"{self.input.name} is one JSON document, not one JSON object a line")
+        for _, line in _filled_lines(self.input, self.context):
+            if not count and line and (line.lstrip().startswith("[") or line.strip() == "{"):
+                raise RequestError(
+                    f"{self.input.name} is one JSON document, not one JSON object a line; "
+                    "name it .json, or give --input_format=json"
+                )
             count += 1
         return count, None
 
     def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]:
-        for number, line in self._lines():
+        for number, line in _filled_lines(self.input, self.context):
+            if line is None:
+                yield f"line {number} {TOO_LONG}"
+                continue
             try:
                 row = text.parse_json(line)
             except ValueError as error:
                 yield f"line {number} isn't valid JSON: {error}"
             else:
                 yield row if isinstance(row, dict) else f"line {number} isn't a JSON object"
+
+
+class PathList(TextTable):
+    """A path or URL a line. Where most lines end with a number, as in Caffe's lists, that is the label."""
+
+    def _entries(self) -> Iterator[tuple[int, str | None]]:
+        for number, line in _filled_lines(self.input, self.context):
+            entry = line and line.strip().strip("\x1a")
+            if entry and entry[0] == entry[-1] == '"':  # As Windows copies a path.
+                entry = entry[1:-1]
+            yield number, entry
+
+    def is_table(self) -> bool:
+        """Whether the first lines have several columns, as Flickr8k's captions.txt has."""
+        first = [entry[:1000] for _, entry in itertools.islice(self._entries(), 20) if entry]
+        if not first or all(map(_LABELLED.fullmatch, first)):
+            return False
+        names = re.split(r"[,;|\t]", first[0].replace('"', ""))
+        has_header = len(names) > 1 and any(map(header.is_known, names))
+        return has_header or all("\t" in entry for entry in first)
+
+    def scan(self) -> tuple[int, dict[str, Any]]:
+        if self.is_table():
+            raise RequestError(
+                f"{self.input.name} has several columns, not one path or URL a line; give --input_format=csv"
+            )
+        count, labelled, urls, has_heading = 0, 0, 0, False
+        for _, entry in self._entries():
+            start = (entry or "")[:5000]
+            if not count and not has_heading and header.is_known(start):
+                has_heading = True
+                continue
+            count += 1
+            labelled += bool(_LABELLED.fullmatch(start))
+            urls += "://" in start[:10]
+        column = "url" if 2 * urls > count else "path"
+        return count, {"column": column, "heading": has_heading, "labelled": 2 * labelled > count}
+
+    def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]:
+        for number, entry in itertools.islice(self._entries(), int(notes["heading"]), None):
+            if entry is None:
+                yield f"line {number} {TOO_LONG}"
+            elif not notes["labelled"]:
+                yield {notes["column"]: entry}
+            elif found := _LABELLED.fullmatch(entry[:5000]):
+                yield {notes["column"]: found[1], "label": int(found[2])}
+            else:
+                yield f"line {number} isn't a path and a label, as most lines are: {entry[:80]!r}"

@@ -71,10 +71,20 @@ def _cells(column: Any) -> list[Any]:
     kind = column.type
     if types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind):
         return list(column.cast("string").to_pylist())
-    if types.is_decimal(kind) or types.is_float16(kind):
+    if types.is_decimal(kind):
+        floats = column.cast("float64").to_pylist()
+        return list(map(_unrounded, floats, column.to_pylist())) if kind.precision > 15 else list(floats)
+    if types.is_float16(kind):
         return list(column.cast("float64").to_pylist())
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         numbers = types.is_integer(kind.value_type) or types.is_floating(kind.value_type)
         if numbers and not column.flatten().null_count:
             return [cell.values.to_numpy().copy() if cell.is_valid else None for cell in column]
     return list(column.to_pylist())
+
+
+def _unrounded(number: float | None, exact: Any) -> float | int | str | None:
+    """Databases export long ids as decimals, and a float would change their last digits."""
+    if number is None or abs(exact) <= 2**53:
+        return number
+    return int(exact) if exact == int(exact) else str(exact)

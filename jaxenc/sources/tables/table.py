@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from jaxenc.format.notes import Note
 from jaxenc.sources.base import Source, Unit, even_pieces
 from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
@@ -21,17 +22,26 @@ class Table(Source):
     def rows(self, unit: Unit) -> Iterator[Row]:
         """The rows of `unit`."""
 
+    def guesses(self, notes: dict[str, Any]) -> list[Note]:
+        """What `split` had to guess, from a unit's notes."""
+        return []
+
+    def notes(self, unit: Unit) -> list[Note]:
+        """For each sample that takes a row of `unit`."""
+        return self.guesses(unit.notes or {})
+
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         url = self.input.url
         base = "" if locations.scheme(url) == "pipe" else posixpath.dirname(locations.redact(url))
         if not locations.scheme(url):
             base = posixpath.dirname(url)
+        notes = self.notes(unit)
         for number, row in enumerate(self.rows(unit), unit.start or 0):
             key = f"{self.input.name}:{number}"
             if isinstance(row, str):
                 yield Sample(key, problem=row)
             else:
-                yield Sample(take_key(row) or key, columns=row, base=base)
+                yield Sample(take_key(row) or key, columns=row, base=base, notes=[*notes])
 
 
 def take_key(row: dict[str, Any]) -> str | None:
