@@ -1,54 +1,114 @@
-"""Local copies of remote shards, keyed by the whole URL; the least recently used go first."""
+"""Local copies of remote files: shards, downloaded pictures and models. Processes may share a folder."""
 
 import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
+from jaxenc.errors import StorageError
 from jaxenc.storage.scratch import Scratch, sweep
 
-_SUFFIX = ".shard"  # The folder may hold the user's own files, which eviction must leave alone.
+_SHARD_SUFFIX = ".shard"  # The folder may hold the user's own files, which eviction must leave alone.
+
+
+def _hashed(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+def shard_entry(url: str) -> str:
+    return _hashed(os.fsencode(url)) + _SHARD_SUFFIX
+
+
+def download_entry(url: str) -> str:
+    name = _hashed(url.encode(errors="replace"))
+    return f"{name[:3]}/{name}"
+
+
+def model_folder(key: str) -> str:
+    """The entries in it are named by their SHA-256."""
+    return _hashed(key.encode())[:32]
+
+
+class Cache:
+    """A folder in which an entry appears whole or not at all."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = os.path.expanduser(folder)
+        self._staging = os.path.join(self.folder, "jaxenc-staging")
+
+    def path(self, entry: str) -> str:
+        return os.path.join(self.folder, entry)
+
+    def open(self, entry: str) -> IO[bytes] | None:
+        """An open entry stays readable even if it is evicted."""
+        try:
+            return open(self.path(entry), "rb")
+        except FileNotFoundError:
+            return None
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[str]:
+        """The path of a new file, to fill and then `commit`."""
+        with Scratch(self._staging) as scratch:
+            yield scratch.path
+
+    def commit(self, staged: str, entry: str) -> None:
+        try:
+            os.makedirs(os.path.dirname(self.path(entry)), exist_ok=True)
+            os.replace(staged, self.path(entry))
+        except OSError as error:  # A FileNotFoundError from here would pass for the remote file's absence.
+            raise StorageError(f"can't write to the cache {self.folder}: {error.strerror}") from None
+
+    def put(self, entry: str, blocks: Iterable[bytes]) -> None:
+        with self.staged() as path:
+            with open(path, "wb") as file:
+                file.writelines(blocks)
+            self.commit(path, entry)
+
+    def remove(self, entry: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self.path(entry))
+
+    def sweep(self) -> None:
+        """Removes what killed writers had staged."""
+        sweep(self._staging)
 
 
 class ShardCache:
+    """Keeps shards by their whole URL, up to `limit` bytes. The least recently used go first."""
+
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder, self._limit = os.path.expanduser(folder), limit
+        self._cache, self._limit = Cache(folder), limit
 
     def open(self, url: str, download: Callable[[], IO[bytes]]) -> IO[bytes]:
-        """The copy of `url`, made now if need be. An open copy stays readable though evicted."""
-        path = self._path(url)
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(path)
-            return open(path, "rb")
-        staging = os.path.join(self._folder, "jaxenc-staging")
-        with Scratch(staging) as scratch:
-            with download() as remote, open(scratch.path, "wb") as local:
+        """The copy of `url`, made now if need be."""
+        if copy := self._cache.open(shard_entry(url)):
+            with contextlib.suppress(OSError):  # The cache may be another user's.
+                os.utime(copy.fileno())
+            return copy
+        with self._cache.staged() as path:
+            with download() as remote, open(path, "wb") as local:
                 shutil.copyfileobj(remote, local, 1 << 20)
-            copy = open(scratch.path, "rb")  # noqa: SIM115 - The caller closes it.
-            os.replace(scratch.path, path)
-        sweep(staging)
+            copy = open(path, "rb")  # noqa: SIM115 - The caller closes it.
+            self._cache.commit(path, shard_entry(url))
+        self._cache.sweep()
         self._evict()
         return copy
 
     def forget(self, url: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(self._path(url))
-
-    def _path(self, url: str) -> str:
-        return os.path.join(self._folder, hashlib.sha256(os.fsencode(url)).hexdigest() + _SUFFIX)
+        self._cache.remove(shard_entry(url))
 
     def _evict(self) -> None:
         copies = []
-        for entry in list(os.scandir(self._folder)):
-            if entry.name.endswith(_SUFFIX) and len(entry.name) == 64 + len(_SUFFIX):
+        for entry in list(os.scandir(self._cache.folder)):
+            if entry.name.endswith(_SHARD_SUFFIX) and len(entry.name) == 64 + len(_SHARD_SUFFIX):
                 with contextlib.suppress(FileNotFoundError):
-                    copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+                    copies.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
         room = self._limit
-        for _, size, path in sorted(copies, reverse=True):
+        for _, size, name in sorted(copies, reverse=True):
             if size <= room:
                 room -= size
             else:
-                with contextlib.suppress(FileNotFoundError):
-                    os.remove(path)
+                self._cache.remove(name)

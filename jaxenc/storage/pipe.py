@@ -8,19 +8,34 @@ import subprocess
 import tempfile
 from typing import Any
 
-from jaxenc.errors import UnitError
-from jaxenc.storage.locations import PIPE_SAID
+from jaxenc.errors import StorageError
+from jaxenc.storage.redaction import PIPE_SAID
 
 # The command runs in a process group of its own, beside a guard that waits on our end of stdin.
 # However we go, SIGKILL included, that closes, and the guard takes the whole group down.
 _GUARDED = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
-class Pipe(io.RawIOBase):
+class PipeReader(io.BufferedReader):
+    """When its reader fails inside a `with`, a failed command takes the blame, and not the data."""
+
+    def __init__(self, command: str, timeout: float, buffer_size: int) -> None:
+        self._pipe = _Pipe(command, timeout)
+        super().__init__(self._pipe, buffer_size)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if isinstance(error, Exception) and not isinstance(error, StorageError) and not self.closed:
+                self._pipe.raise_if_failing()
+        finally:
+            self.close()
+
+
+class _Pipe(io.RawIOBase):
     def __init__(self, command: str, timeout: float) -> None:
         bash = shutil.which("bash")
         shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
-        self._timeout = timeout
+        self._timeout, self._delivered = timeout, False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - Closed with this file.
         process: Any = subprocess.Popen(
             ["/bin/sh", "-c", _GUARDED, "sh", *shell, "-c", command],
@@ -48,12 +63,22 @@ class Pipe(io.RawIOBase):
                 raise self._failure("closed its output but didn't exit") from None
             if status:
                 raise self._failure(f"exited with status {status}")
+            if not self._delivered:
+                raise self._failure("exited without any output")
+        self._delivered = True
         return count
 
-    def _failure(self, what: str) -> UnitError:
+    def raise_if_failing(self) -> None:
+        """Reads on a little, to see whether the command is about to exit with an error."""
+        buffer = bytearray(1 << 16)
+        for _ in range(64):
+            if not self._selector.select(1) or not self.readinto(buffer):
+                return
+
+    def _failure(self, what: str) -> StorageError:
         size = os.fstat(self._errors.fileno()).st_size
         said = os.pread(self._errors.fileno(), 500, max(0, size - 500)).decode(errors="replace").strip()
-        return UnitError(f"the command {what}." + (PIPE_SAID + said if said else ""))
+        return StorageError(f"the command {what}." + (PIPE_SAID + said if said else ""))
 
     def close(self) -> None:
         if not self.closed and hasattr(self, "_selector"):

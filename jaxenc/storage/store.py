@@ -1,24 +1,29 @@
 """An output folder, on disk or in a bucket, in which a file appears whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import xxhash
 
-from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.storage import locations, scratch
+from jaxenc.errors import RequestError, StorageError
+from jaxenc.storage import failures, locations, scratch
 from jaxenc.storage.streams import open_uncached
 
 STAGING = ".jaxenc-staging"
+_NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class Store:
-    """Names are relative, with `/` between folders. Nothing is created until something is written."""
+    """Names are relative, with `/` between folders. Nothing is created until something is written.
+
+    An answer of "absent" is certain. When the disk or the bucket gives no answer, StorageError is raised.
+    """
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.url = locations.normalise(os.fspath(url)).rstrip("/") or "/"
@@ -38,10 +43,12 @@ class Store:
             if self.is_local:
                 with open(self.path(name), "rb") as file:
                     return file.read()
-            with self._remote(name) as (system, path):
-                return bytes(system.cat_file(path))
+            system, path = self._remote(name)
+            return bytes(system.cat_file(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise failures.for_disk(self.path(name), error) from None
 
     def read_json(self, name: str) -> Any:
         data = self.read(name)
@@ -55,19 +62,32 @@ class Store:
         try:
             if self.is_local:
                 return [name for name in os.listdir(self.path(folder)) if name != STAGING]
-            with self._remote(folder):
-                return list(locations.list_remote(self.path(folder)))
+            return list(locations.list_remote(self.path(folder)))
         except FileNotFoundError:
             return []
         except NotADirectoryError:
             raise RequestError(f"{self.path(folder)} isn't a folder") from None
+        except OSError as error:
+            raise failures.for_disk(self.path(folder), error) from None
 
-    def sizes(self) -> dict[str, int]:
-        """The size of each file at the top."""
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
         if not self.is_local:
-            with self._remote(""):
-                return {name: info["size"] for name, info in locations.list_remote(self.url).items()}
-        return {name: locations.size_of(self.path(name)) or 0 for name in self.names()}
+            return locations.size_of(self.path(name))
+        status = locations.local_status(self.path(name))
+        return None if status is None else status.st_size
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """The size of each file directly in `folder`, by its name there."""
+        if not self.is_local:
+            listing = locations.list_remote(self.path(folder))
+            return {name: info["size"] for name, info in listing.items() if info["type"] != "directory"}
+        sizes = {}
+        for name in self.names(folder):
+            status = locations.local_status(locations.join(self.path(folder), name))
+            if status is not None and not stat.S_ISDIR(status.st_mode):
+                sizes[name] = status.st_size
+        return sizes
 
     def checksum(self, name: str) -> str:
         with open_uncached(self.path(name), timeout=300) as file:
@@ -77,9 +97,9 @@ class Store:
         """A bucket shows whether it can be written only when it is."""
         if self.is_local:
             nearest = os.path.abspath(self.url)
-            while not os.path.lexists(nearest):
+            while locations.local_status(nearest, follow_links=False) is None:
                 nearest = os.path.dirname(nearest)
-            if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+            if not locations.is_folder(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
                 raise RequestError(f"can't write to {self.url}: {nearest} isn't a writable folder")
 
     def stage(self, *, folder: bool = False) -> scratch.Scratch:
@@ -108,13 +128,8 @@ class Store:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if replace:
             os.replace(staged, target)
-        else:
-            try:
-                os.link(staged, target)
-            except OSError:  # The name is taken, or this file system has no hard links.
-                if os.path.lexists(target):
-                    return False
-                os.replace(staged, target)
+        elif not _create(staged, target):
+            return False
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             _sync(os.path.dirname(target))
         return True
@@ -126,48 +141,55 @@ class Store:
             os.rename(staged, self.path(name))
             return
         paths = [os.path.join(folder, file) for folder, _, files in os.walk(staged) for file in files]
-        with self._remote(name) as (system, target):
-            for path in sorted(paths, key=os.path.getsize, reverse=True):
-                system.put_file(path, f"{target}/{os.path.relpath(path, staged)}")
+        system, target = self._remote(name)
+        for path in sorted(paths, key=os.path.getsize, reverse=True):
+            system.put_file(path, f"{target}/{os.path.relpath(path, staged)}")
 
     def _upload(self, staged: str, name: str, replace: bool) -> bool:
-        with self._remote(name) as (system, path):
-            # Not every store honours the precondition that "create" sends, so look first as well.
-            if not replace and system.exists(path):
-                return False
-            try:
-                system.put_file(staged, path, mode="overwrite" if replace else "create")
-            except FileExistsError:
-                return False
-            except FileNotFoundError:
-                raise UnitError(f"{self.url}: there is no such bucket") from None
-            arrived, sent = system.size(path), os.path.getsize(staged)
-            if arrived != sent:
-                raise UnitError(f"{self.path(name)}: {arrived} of {sent} bytes arrived")
+        system, path = self._remote(name)
+        sent = os.path.getsize(staged)
+        # Not every store honours the precondition that "create" sends, so look first as well.
+        if not replace and system.exists(path):
+            return False
+        try:
+            system.put_file(staged, path, mode="overwrite" if replace else "create")
+        except FileExistsError:
+            return False
+        except FileNotFoundError:
+            raise failures.NoSuchBucket(f"{self.url}: there is no such bucket") from None
+        if (arrived := self.size(name)) != sent:
+            raise StorageError(f"{self.path(name)}: {arrived or 0:,} of {sent:,} bytes arrived")
         return True
 
     def remove(self, name: str, *, folder: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError):
             if not self.is_local:
-                with self._remote(name) as (system, path):
-                    for inside in system.find(path) if folder else [path]:
-                        with contextlib.suppress(FileNotFoundError):
-                            system.rm_file(inside)
+                system, path = self._remote(name)
+                for inside in system.find(path) if folder else [path]:
+                    with contextlib.suppress(FileNotFoundError):
+                        system.rm_file(inside)
             elif folder:
                 shutil.rmtree(self.path(name), ignore_errors=True)
             else:
                 os.remove(self.path(name))
 
-    @contextlib.contextmanager
-    def _remote(self, name: str) -> Iterator[tuple[Any, str]]:
-        """Each storage client has exceptions of its own; they all leave here as UnitError."""
-        system, path = locations.filesystem(self.path(name))
-        try:
-            yield system, path
-        except (FileNotFoundError, UnitError):
-            raise
-        except Exception as error:
-            raise UnitError(f"{self.path(name)}: {describe(error)}") from error
+    def _remote(self, name: str) -> tuple[Any, str]:
+        return locations.filesystem(self.path(name))
+
+
+def _create(staged: str, target: str) -> bool:
+    """Gives `staged` the name `target`, unless that is taken."""
+    try:
+        os.link(staged, target)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise failures.for_disk(target, error) from None
+        if locations.local_status(target, follow_links=False) is not None:
+            return False
+        os.replace(staged, target)
+    return True
 
 
 def checksum(file: Any) -> str:

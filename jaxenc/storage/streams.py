@@ -13,9 +13,10 @@ from typing import IO, Any
 
 from jaxenc.errors import RequestError
 from jaxenc.options import option
-from jaxenc.storage import locations
+from jaxenc.storage import failures, locations
 from jaxenc.storage.cache import ShardCache
-from jaxenc.storage.pipe import Pipe
+from jaxenc.storage.pipe import PipeReader
+from jaxenc.storage.ranges import RangeReader, open_ranges
 
 _BUFFER = 1 << 16
 _REMOTE_BLOCK = 8 << 20
@@ -48,20 +49,20 @@ def is_on_disk(url: str, access: Access) -> bool:
 def open_stream(url: str, access: Access) -> IO[bytes]:
     """The bytes at `url`, to be read in order. Reading raises rather than end early."""
     if cache := access.cache_for(url):
-        return cache.open(url, lambda: open_uncached(url, access.read_timeout))
-    return open_uncached(url, access.read_timeout)
+        return cache.open(url, lambda: open_uncached(url, access.read_timeout, access.retries))
+    return open_uncached(url, access.read_timeout, access.retries)
 
 
-def open_uncached(url: str, timeout: float) -> IO[bytes]:
+def open_uncached(url: str, timeout: float, retries: int = failures.RETRIES) -> IO[bytes]:
     match locations.scheme(url):
         case "":
             return open(url, "rb", buffering=_BUFFER)
         case "pipe":
-            return io.BufferedReader(Pipe(url.removeprefix("pipe:"), timeout), _BUFFER)
+            return PipeReader(url.removeprefix("pipe:"), timeout, _BUFFER)
         case "http":
             from jaxenc.storage import web
 
-            return io.BufferedReader(web.Download(url, timeout), _BUFFER)
+            return io.BufferedReader(web.Download(url, timeout, retries), _BUFFER)
     system, path = locations.filesystem(url)
     return io.BufferedReader(system.open(path, "rb", block_size=_REMOTE_BLOCK), _BUFFER)
 
@@ -71,11 +72,8 @@ def open_seekable(url: str, access: Access) -> IO[bytes]:
     kind = locations.scheme(url)
     if is_on_disk(url, access) or kind not in ("pipe", "http"):
         return open_stream(url, access)
-    if kind == "http":
-        from jaxenc.storage import web
-
-        if ranges := web.Ranges.open(url, access.read_timeout):
-            return io.BufferedReader(ranges, _REMOTE_BLOCK)
+    if ranges := open_ranges(url, access.read_timeout, access.retries):
+        return io.BufferedReader(RangeReader(ranges), _REMOTE_BLOCK)
     with open_stream(url, access) as stream:
         return spool(stream)
 

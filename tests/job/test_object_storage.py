@@ -1,7 +1,10 @@
 """gs://, on an emulator that these tests start on loopback."""
 
 import http.server
+import os
 import socket
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -68,6 +71,35 @@ def test_folders_and_tables_in_a_bucket(emulator, bucket, encode):
         emulator.put_file(str(path), f"{bucket}/{path}")
     assert column(encode(f"{bucket}/d"), "caption") == ["caption 0", "caption 1", "caption 2"]
     assert column(encode(f"{bucket}/d/x.csv"), "n") == [5]
+
+
+FORKING = """
+import os, signal, sys
+import jaxenc
+from jaxenc.storage import locations
+
+def stay_on_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        os._exit(9)
+
+sys.addaudithook(stay_on_loopback)
+import gcsfs.extended_gcsfs
+
+# Its gRPC client can't be kept on loopback, so it must never be made.
+gcsfs.extended_gcsfs.ExtendedGcsFileSystem.__init__ = lambda *_, **__: os._exit(8)
+dataset = jaxenc.open_dataset(sys.argv[1])
+assert dataset[0]["key"] == "0000"
+if not os.fork():
+    signal.alarm(60)
+    os._exit(0 if dataset[3]["key"] == "0003" and locations.is_folder(sys.argv[1]) else 1)
+assert os.wait()[1] == 0 and dataset[5]["key"] == "0005"
+"""
+
+
+def test_a_forked_reader_with_the_defaults_of_gcsfs(bucket, pixels):
+    pixels(write_shards(3, 2), f"--output={bucket}/out")
+    environment = {name: value for name, value in os.environ.items() if "ZB_HNS" not in name}
+    subprocess.run([sys.executable, "-c", FORKING, f"{bucket}/out"], env=environment, check=True, timeout=120)
 
 
 def test_a_destination_that_cannot_be_written_is_found_at_the_start(emulator, pixels):

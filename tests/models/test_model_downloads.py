@@ -11,12 +11,14 @@ import urllib.parse
 import fsspec
 import huggingface_hub.constants
 import pytest
+from making import write_shards
 from model_files import flax_tree, load_case, publish, torch_bytes, write, zip_bytes
 
-from jaxenc.errors import RequestError
+from jaxenc.errors import RequestError, StorageError
 from jaxenc.models.presets import PRESETS, preset_at
 from jaxenc.models.resolve import resolve
 from jaxenc.models.tokenizer import load_tokenizer
+from jaxenc.storage import failures
 
 COMMIT = "1" * 40
 
@@ -38,6 +40,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def answer(self, path):
+        if self.server.outages.get(path):
+            return self.server.outages[path].pop()
         if path in self.server.replies:
             return self.server.replies[path]
         owner, name, *rest = path.removeprefix("/api/models")[1:].split("/")
@@ -62,6 +66,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.replies, server.repos, server.requests = {}, {}, []
+        server.outages = {}
+        monkeypatch.setattr(failures, "FIRST_PAUSE", 0.001)
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -122,27 +128,59 @@ def test_a_signed_url_is_used_whole_and_named_without_its_secrets(server, checkp
 
 
 @pytest.mark.parametrize(
-    ("reply", "cause"),
+    ("reply", "kind", "cause"),
     [
-        ((404, {}, b""), "answered 404"),
-        ((200, {"Content-Length": 1000}, b"PK"), "stopped after 2 of 1,000 bytes"),
-        ((200, {"Content-Type": "text/html"}, b"<html>"), "web page"),
+        ((404, {}, b""), RequestError, "HTTP 404"),
+        ((403, {}, b""), RequestError, "access is denied"),
+        ((200, {"Content-Type": "text/html"}, b"<html>"), RequestError, "web page"),
+        ((200, {"Content-Length": 1000}, b"PK"), StorageError, "stopped after 2 of 1,000 bytes"),
+        ((429, {}, b""), StorageError, "HTTP 429"),
+        ((502, {}, b""), StorageError, "HTTP 502"),
     ],
 )
-def test_a_failed_download_is_explained_and_not_kept(server, checkpoint, reply, cause):
+def test_a_failed_download_is_explained_and_not_kept(server, checkpoint, reply, kind, cause):
     server.replies["/model.ckpt"] = reply
-    with pytest.raises(RequestError, match=rf"/model\.ckpt: .*{cause}"):
+    with pytest.raises(kind, match=rf"/model\.ckpt: .*{cause}"):
         resolve(f"{server.url}/model.ckpt?signature=hush", None)
     server.replies["/model.ckpt"] = 200, {}, checkpoint
     assert resolve(f"{server.url}/model.ckpt?signature=hush", None).architecture.quantizer == "gumbel"
 
 
+def test_a_short_outage_is_waited_out(server, checkpoint, tmp_path):
+    server.replies["/model.ckpt"] = 200, {}, checkpoint
+    server.outages["/model.ckpt"] = [(200, {"Content-Length": 1000}, b"PK"), (503, {}, b""), (429, {}, b"")]
+    assert resolve(f"{server.url}/model.ckpt", None).architecture.quantizer == "gumbel"
+    server.repos["someone/vae"] = folder_files(publish(load_case("diffusers_kl"), tmp_path / "vae"))
+    server.outages["/api/models/someone/vae"] = [(500, {}, b""), (429, {"Retry-After": 0}, b"")]
+    assert resolve("someone/vae", None).config.scale == 0.3611
+
+
+@pytest.mark.parametrize("code", [429, 503])
+def test_a_long_outage_of_the_hub_exits_1(server, cli, code):
+    server.replies["/api/models/someone/vae"] = code, {}, b""
+    shards = write_shards(1, 1)
+    assert (
+        f"status {code}"
+        in cli("encode", f"--input={shards}", "--output=o", "--model=someone/vae", exit=1).err
+    )
+    assert len([path for _, path, _ in server.requests if "someone/vae" in path]) == 1 + failures.RETRIES
+
+
+def test_a_model_that_release_1_cached_is_found(server, checkpoint, tmp_path):
+    url = f"{server.url}/model.ckpt"
+    folder = tmp_path / "cache/jaxenc/models" / hashlib.sha256(url.encode()).hexdigest()[:32]
+    folder.mkdir(parents=True)
+    (folder / hashlib.sha256(checkpoint).hexdigest()).write_bytes(checkpoint)
+    assert resolve(url, None).architecture.quantizer == "gumbel"
+    assert not server.requests
+
+
 def test_an_unreachable_server(server):
     server.shutdown()
     server.server_close()
-    with pytest.raises(RequestError, match="Check the network"):
+    with pytest.raises(StorageError, match="Check the network"):
         resolve(f"{server.url}/model.ckpt", None)
-    with pytest.raises(RequestError, match="Check the network"):
+    with pytest.raises(StorageError, match="Check the network"):
         resolve("someone/vae", None)
 
 

@@ -9,7 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 from making import captioned, column, png, serve, tar_bytes, write, write_shards
 
+from jaxenc.storage import failures
+
 SHARD = tar_bytes(captioned(range(40)))
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(failures, "FIRST_PAUSE", 0.001)
 
 
 def stored_text(output):
