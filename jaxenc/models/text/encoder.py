@@ -1,8 +1,34 @@
 """A text model as an `Encoder`: captions to embeddings."""
 
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
 from jaxenc.errors import RequestError
-from jaxenc.models.encoder import Encoder
+from jaxenc.models.backend import device_memory, resolve_precision
+from jaxenc.models.cpu.features import has_bfloat16
+from jaxenc.models.downloads import without_secrets
+from jaxenc.models.encoder import Encoder, ItemType, Step
+from jaxenc.models.resolve import find_files
+from jaxenc.models.text.captions import PrepareCaption, Tokenizing
+from jaxenc.models.text.files import find_text_model
+from jaxenc.models.text.model import Network, TextModel, describe_model
+from jaxenc.models.text.pipelines import BARE
 from jaxenc.models.text.settings import TextSettings
+from jaxenc.models.text.weights import load_weights, outline, weights_files
+from jaxenc.wording import byte_size
+
+_TOKENS_PER_STEP = 4096
+_CPU_STEP_FLOPS = 2e11
+"""A few seconds of one core."""
 
 
 def load_text_encoder(
@@ -13,4 +39,178 @@ def load_text_encoder(
     Without `weights`, only configs and tokenizers are fetched, and a step's `params` are
     `jax.ShapeDtypeStruct`s: enough to compile it.
     """
-    raise RequestError("--text_model is not supported yet.")
+    assert settings.text_model is not None
+    model = describe_model(find_text_model(*find_files(settings.text_model)), settings)
+    return TextEncoder(model, settings, resolve_precision(precision), store_dtype or "float16", weights)
+
+
+def files_to_ship(settings: TextSettings) -> tuple[str, dict[str, Path]] | None:
+    """For a model on this machine: its path within a copy, and the copy's files by their paths in it.
+
+    Those are the files that loading it reads. None for a model on the Hub or in a bucket.
+    """
+    if settings.text_model is None or not os.path.lexists(os.path.expanduser(settings.text_model)):
+        return None
+    files, path = find_files(settings.text_model)
+    read = []
+
+    def fetch(name: str) -> Path:
+        read.append(name)
+        return files.fetch(name)
+
+    model = describe_model(find_text_model(dataclasses.replace(files, fetch=fetch), path), settings)
+    for member in model.members:
+        for name in weights_files(member.network(), member.files):
+            member.files.folder.fetch(name)
+    root = os.path.commonpath([os.path.dirname(name) for name in read])
+    return os.path.relpath(path, root), {os.path.relpath(name, root): Path(name) for name in read}
+
+
+class TextEncoder:
+    format_version = 2
+    items_repeat = True
+    runs_on_device = True
+
+    def __init__(
+        self, model: TextModel, settings: TextSettings, precision: str, store_dtype: str, weights: bool
+    ) -> None:
+        self._model, self._precision, self._dtype = model, precision, store_dtype
+        self._steps: dict[str, Step] = {}
+        pipeline, path = model.pipeline, os.path.expanduser(settings.text_model or "")
+        self.name = without_secrets(settings.text_model or "")
+        self.prepare = self._prepare = PrepareCaption(
+            field=settings.text_field,
+            cleaning=pipeline.cleaning,
+            parts=tuple(
+                Tokenizing(
+                    member.files.part.family, member.tokenizer, member.length, member.config.vocab_size
+                )
+                for member in model.members
+            ),
+            drops_padding=model.drops_padding,
+            dtype=store_dtype,
+            embedding_shape=(model.stored_length, model.width),
+            pooled_width=sum(member.pooled_width for member in model.members),
+        )
+        empty = self._prepare.task("", [])
+        self.constants = [empty]
+        self.expected_items = [ItemType(empty.items[0].shape, "int32")]
+
+        loaded = [
+            load_weights(member.network(), member.files, precision)
+            if weights
+            else (outline(member.network(), precision), "")
+            for member in model.members
+        ]
+        self._networks: list[Network] = [network for network, _ in loaded]
+        self.weight_bytes = sum(
+            math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self._networks)
+        )
+        weights_hash = _hash(model, [digest for _, digest in loaded]) if weights else None
+
+        self.identity: Mapping[str, Any] = {
+            "text_model": weights_hash,
+            "text_field": settings.text_field,
+            "text_length": [member.length for member in model.members] + [model.padded_length],
+            "text_layer": [[member.depth, member.normed] for member in model.members],
+            "text_precision": precision,
+            "text_dtype": store_dtype,
+        }
+        padding = {
+            "length": model.padded_length,
+            "pads_with_zeros": model.drops_padding or model.stored_length < model.padded_length,
+            "needs_mask": pipeline.padding == "masked",
+        }
+        unpadded = {"length": None, "pads_with_zeros": False, "needs_mask": False}
+        self.description: Mapping[str, Any] = {
+            "text_model": {
+                "name": os.path.abspath(path) if os.path.exists(path) else self.name,
+                "pipeline": None if pipeline in BARE.values() else pipeline.name,
+                "weights_hash": weights_hash,
+                "precision": precision,
+                "text_field": settings.text_field,
+                "layer": settings.text_layer,
+                "fields": {
+                    name: padding if len(spec.shape) > 1 else unpadded for name, spec in empty.outputs
+                },
+            }
+        }
+        tokens = f"up to {model.stored_length}" if model.drops_padding else model.stored_length
+        self.summary = (
+            f"Text model {self.name} ({pipeline.name}): {tokens} tokens of {model.width} {store_dtype} values "
+            f"for each {settings.text_field}, {precision} precision"
+        )
+        if store_dtype == "float16":
+            self.overflow_reason = "the text embedding doesn't fit in float16; try --store_dtype=float32"
+        else:
+            self.overflow_reason = "the text model gave non-finite values"
+
+    def step(self, item: ItemType, platform: str) -> Step:
+        if platform not in self._steps:
+            narrow = self._precision == "fast" and (platform != "cpu" or has_bfloat16())
+            model, stored_dtype = self._model, self._dtype
+
+            def step(networks: Any, items: jax.Array) -> tuple[tuple[Any, ...], Any]:
+                # Left to themselves, accelerators round float32 operands to bfloat16 or TF32.
+                with jax.default_matmul_precision("default" if narrow else "highest"):
+                    dtype = jnp.bfloat16 if narrow else jnp.float32
+                    outputs = model.embed(networks, items, dtype, packed=platform == "cpu")
+                stored = tuple(output.astype(stored_dtype) for output in outputs)
+                # A compiler may skip a cast that is widened again, so the limit is tested before it.
+                fits = [
+                    (abs(x) <= jnp.finfo(stored_dtype).max).reshape(len(x), -1).all(axis=1) for x in outputs
+                ]
+                return stored, jnp.stack(fits).all(axis=0)
+
+            self._steps[platform] = Step(step, self._networks)
+        return self._steps[platform]
+
+    def batch_size(self, item: ItemType, device: Any, reserved_bytes: int) -> int:
+        if device.platform == "cpu":
+            return self._cpu_batch_size(item)
+        memory = device_memory(device) or 16 << 30
+        if device_memory(device) and self.weight_bytes + reserved_bytes > memory:
+            remedy = "Try --precision=fast, or" if self._precision == "exact" else "Try"
+            raise RequestError(
+                f"{self.name} takes {byte_size(self.weight_bytes)} and the other models "
+                f"{byte_size(reserved_bytes)}, but a {device.device_kind} has {byte_size(memory)}. "
+                f"{remedy} a chip with more memory."
+            )
+        # Half of what is free is left for the other encoders' steps.
+        fitting = (memory - self.weight_bytes - reserved_bytes) // 2 // self._item_bytes(item)
+        return 1 << max(1, min(_TOKENS_PER_STEP // self._longest(item), fitting)).bit_length() - 1
+
+    def working_bytes(self, item: ItemType) -> int:
+        return 4 * max(self._layer_sizes()) + self._cpu_batch_size(item) * self._item_bytes(item)
+
+    def _cpu_batch_size(self, item: ItemType) -> int:
+        """A batch only spreads the cost of reading the weights, so a large model's is small."""
+        layers = (member.config.layers for member in self._model.members)
+        flops = 2 * sum(size * count for size, count in zip(self._layer_sizes(), layers, strict=True))
+        # Padding that is attended to is computed, as are the items that fill up the last batch.
+        most = _TOKENS_PER_STEP if self._model.drops_padding else 512
+        return max(1, max(512, min(most, int(_CPU_STEP_FLOPS / flops))) // self._longest(item))
+
+    def _layer_sizes(self) -> list[int]:
+        """About how many weights one layer of each encoder has."""
+        return [
+            m.config.width * (4 * m.config.width + 3 * m.config.hidden_width) for m in self._model.members
+        ]
+
+    def _longest(self, item: ItemType) -> int:
+        return min(item.shape[0], max(member.length for member in self._model.members))
+
+    def _item_bytes(self, item: ItemType) -> int:
+        """An upper estimate of one item's activations."""
+        length, configs = self._longest(item), [member.config for member in self._model.members]
+        return 4 * length * max(8 * c.width + 3 * c.hidden_width + 2 * c.heads * length for c in configs)
+
+
+def _hash(model: TextModel, digests: list[str]) -> str:
+    """Of the weights, the tokenizers and the pipeline's rules. Datasets store it, so it must never change."""
+    members = []
+    for member, digest in zip(model.members, digests, strict=True):
+        tokenizer = member.tokenizer
+        special_ids = [*tokenizer.start_ids, tokenizer.end_id, tokenizer.pad_id]
+        members.append([digest, member.masked, tokenizer.definition, special_ids])
+    return hashlib.sha256(json.dumps([model.pipeline.name, model.width, members]).encode()).hexdigest()

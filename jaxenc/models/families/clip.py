@@ -1,0 +1,159 @@
+"""CLIP's text tower. Attributes carry transformers' names, less the prefixes in `stored_names`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxenc.models.families.text_layers import (
+    ACTIVATIONS,
+    MASKED,
+    Embedding,
+    Linear,
+    Stack,
+    Tokens,
+    parameter,
+    with_matrices_as,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClipConfig:
+    vocab_size: int
+    width: int
+    heads: int
+    hidden_width: int
+    layers: int
+    activation: str
+    epsilon: float
+    positions: int
+    end_id: int | None
+    """The token whose state is pooled. None means a caption's highest id."""
+    projection_width: int | None
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any], *, projected: bool) -> "ClipConfig":
+        """From the config of a text tower, or of a whole CLIP model."""
+        config = config.get("text_config_dict") or config.get("text_config") or config
+        end_id = config.get("eos_token_id", 49407)
+        return cls(
+            vocab_size=config.get("vocab_size", 49408),
+            width=config.get("hidden_size", 512),
+            heads=config.get("num_attention_heads", 8),
+            hidden_width=config.get("intermediate_size", 2048),
+            layers=config.get("num_hidden_layers", 12),
+            activation=config.get("hidden_act", "quick_gelu"),
+            epsilon=config.get("layer_norm_eps", 1e-5),
+            positions=config.get("max_position_embeddings", 77),
+            end_id=None if end_id == 2 else end_id,  # The published configs wrongly say 2.
+            projection_width=config.get("projection_dim", 512) if projected else None,
+        )
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, config: ClipConfig) -> None:
+        self.weight = parameter(config.width)
+        self.bias = parameter(config.width)
+        self.epsilon = config.epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x - x.mean(axis=-1, keepdims=True)
+        gain = jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return x * gain * self.weight[None] + self.bias[None]
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, config: ClipConfig) -> None:
+        self.token_embedding = Embedding(config.vocab_size, config.width)
+        self.position_embedding = Embedding(config.positions, config.width)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return self.token_embedding(ids) + self.position_embedding(jnp.arange(ids.shape[1]))[None]
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ClipConfig) -> None:
+        self.q_proj = Linear(config.width, config.width, bias=True)
+        self.k_proj = Linear(config.width, config.width, bias=True)
+        self.v_proj = Linear(config.width, config.width, bias=True)
+        self.out_proj = Linear(config.width, config.width, bias=True)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: ClipConfig) -> None:
+        self.fc1 = Linear(config.width, config.hidden_width, bias=True)
+        self.fc2 = Linear(config.hidden_width, config.width, bias=True)
+        self.activation = config.activation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: ClipConfig) -> None:
+        self.layer_norm1 = LayerNorm(config)
+        self.self_attn = Attention(config)
+        self.layer_norm2 = LayerNorm(config)
+        self.mlp = MLP(config)
+        self.heads = config.heads
+
+    def __call__(self, x: jax.Array, tokens: Tokens, bias: jax.Array) -> jax.Array:
+        attention, scale = self.self_attn, (x.shape[-1] // self.heads) ** -0.5
+
+        def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            normed = self.layer_norm1(x)
+            return attention.q_proj(normed) * scale, attention.k_proj(normed), attention.v_proj(normed)
+
+        def finish(x: jax.Array, mixed: jax.Array) -> jax.Array:
+            x = x + attention.out_proj(mixed)
+            return x + self.mlp(self.layer_norm2(x))
+
+        q, k, v = tokens.map(project, x)
+        return tokens.map(finish, x, tokens.attend(q, k, v, bias, self.heads))
+
+
+class ClipTextEncoder(nnx.Module):
+    unused_weights = (
+        "vision_model.",
+        "visual_projection.",
+        "logit_scale",
+        "text_projection.",
+        "embeddings.position_ids",
+        "text_model.embeddings.position_ids",
+    )
+    """The beginnings of names that a checkpoint may hold besides ours."""
+
+    def __init__(self, config: ClipConfig) -> None:
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.layers = Stack(Layer(config), config.layers)
+        self.final_layer_norm = LayerNorm(config)
+        width = config.projection_width
+        self.text_projection = None if width is None else Linear(config.width, width, bias=False)
+
+    @staticmethod
+    def stored_names(name: str) -> list[str]:
+        """The names that a weight may have in a checkpoint, the usual one first."""
+        if name == "text_projection.weight":
+            return [name]
+        name = f"encoder.{name}" if name.startswith("layers.") else name
+        return [f"text_model.{name}", name]
+
+    def __call__(
+        self, ids: jax.Array, tokens: Tokens, depth: int, *, normed: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """`ids[n, length]` -> the states `[n, length, width]` after `depth` layers, and the pooled output.
+
+        That is the last layer's normed state at the end token, projected if the model has a projection.
+        """
+        causal = jnp.where(jnp.tri(ids.shape[1], dtype=bool), 0.0, MASKED)[None]
+        states = self.layers(tokens.flatten(self.embeddings(ids)), 0, depth, tokens, causal)
+        last = tokens.unflatten(self.layers(states, depth, self.config.layers, tokens, causal))
+        end = (ids if self.config.end_id is None else ids == self.config.end_id).argmax(axis=1)
+        pooled = self.final_layer_norm(last[jnp.arange(len(ids)), end])
+        if self.text_projection is not None:
+            pooled = with_matrices_as(self.text_projection, jnp.float32)(pooled)
+        return tokens.unflatten(self.final_layer_norm(states) if normed else states), pooled

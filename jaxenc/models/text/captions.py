@@ -1,0 +1,124 @@
+"""From a sample's caption to the item that a text encoder's step takes. It runs in the loader, without JAX.
+
+An item is int32: the ids of each of the model's encoders, end to end. Each id is stored plus one, and
+padding as 0, so that the zeros which fill up a batch are captions with nothing to compute.
+"""
+
+import dataclasses
+import html
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenc.errors import RequestError, SampleError
+from jaxenc.format.notes import Note
+from jaxenc.format.specs import CHANNEL, TOKEN, Spec
+from jaxenc.models.encoder import CutSample, Task
+from jaxenc.models.text.pipelines import Cleaning
+from jaxenc.models.text.tokenizer import TextTokenizer
+
+_SHORTEST_ITEM = 32
+_WHITE_SPACE = re.compile(r"[^\S\x1c-\x1f]+")  # Unicode's, which lacks four of Python's.
+
+
+class Tokenizing(NamedTuple):
+    family: str
+    tokenizer: TextTokenizer
+    length: int
+    vocab_size: int
+    """The model's."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrepareCaption:
+    field: str
+    cleaning: Cleaning
+    parts: tuple[Tokenizing, ...]
+    drops_padding: bool
+    """If so there is one part, and an item is only as long as its caption needs."""
+    dtype: str
+    embedding_shape: tuple[int, int]
+    """At most."""
+    pooled_width: int
+
+    def __call__(self, sample: CutSample) -> list[Task]:
+        text = self._as_text(sample.field(self.field))
+        if text is None:
+            message = f"there is no {self.field}, so the embedding is that of the empty text"
+            sample.notes.append(Note("missing_captions", message))
+        return [self.task(text or "", sample.notes)]
+
+    def task(self, text: str, notes: list[Note]) -> Task:
+        text = clean(text, self.cleaning)
+        encoded = [part.tokenizer.encode(text, part.length) for part in self.parts]
+        notes += self._truncation_notes(
+            [part for part, (_, cut) in zip(self.parts, encoded, strict=True) if cut]
+        )
+        rows, width = self.embedding_shape
+        lengths = [part.length for part in self.parts]
+        if self.drops_padding:
+            rows = len(encoded[0][0])
+            lengths = [next(length for length in self.item_lengths() if length >= rows)]
+        item, start = np.zeros(sum(lengths), np.int32), 0
+        for part, (ids, _), length in zip(self.parts, encoded, lengths, strict=True):
+            if max(ids) >= part.vocab_size:
+                raise SampleError(
+                    f"{self.field} has the token {max(ids)}, and the text model has only {part.vocab_size}"
+                )
+            item[start : start + len(ids)] = np.add(ids, 1)
+            start += length
+        outputs = [
+            (f"{self.field}_embedding", Spec(self.dtype, (rows, width), (TOKEN, CHANNEL), "embedding"))
+        ]
+        if self.pooled_width:
+            pooled = Spec(self.dtype, (self.pooled_width,), (CHANNEL,), "embedding")
+            outputs.append((f"{self.field}_pooled", pooled))
+        return Task([item], tuple(outputs))
+
+    def item_lengths(self) -> list[int]:
+        """Each is compiled when it first occurs: powers of two, and the longest."""
+        longest = sum(part.length for part in self.parts)
+        if not self.drops_padding:
+            return [longest]
+        powers = (_SHORTEST_ITEM << doublings for doublings in range(longest.bit_length()))
+        return [*(length for length in powers if 4 * length <= 3 * longest), longest]
+
+    def _truncation_notes(self, cut: list[Tokenizing]) -> list[Note]:
+        if not cut:
+            return []
+        limits = dict.fromkeys(f"{part.family.upper()}'s {part.length}" for part in self.parts)
+        notes = [Note("truncated_captions", f"the {self.field} was cut to {' or '.join(limits)} tokens")]
+        # A long caption nearly always exceeds CLIP's limit, which says nothing of T5's.
+        if len(limits) > 1 and any(part.family == "t5" for part in cut):
+            notes.append(Note("truncated_for_t5", f"the {self.field} was too long for T5", is_warning=False))
+        return notes
+
+    def _as_text(self, value: Any) -> str | None:
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return None
+        if isinstance(value, bytes):
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                raise SampleError(f"{self.field} is not UTF-8 text, so it can't be embedded") from None
+        if not isinstance(value, str | int | float):
+            raise SampleError(f"{self.field} is a {type(value).__name__}, and only text can be embedded")
+        # JSON can hold half of a surrogate pair, which is no character.
+        return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def clean(text: str, cleaning: Cleaning) -> str:
+    if cleaning == "lowercase":
+        return text.lower().strip()
+    if cleaning == "ftfy":
+        try:
+            import ftfy
+        except ImportError:
+            raise RequestError(
+                "this pipeline cleans captions with ftfy: pip install 'jaxenc[text]'"
+            ) from None
+        return _WHITE_SPACE.sub(" ", html.unescape(html.unescape(ftfy.fix_text(text)))).strip()
+    return text

@@ -1,0 +1,179 @@
+"""Finds a text model's configs, tokenizers and weights. It fetches only what says where the rest is."""
+
+import dataclasses
+import json
+import posixpath
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxenc.errors import RequestError
+from jaxenc.models.checkpoints.locate import Files
+from jaxenc.models.checkpoints.names import some
+from jaxenc.models.checkpoints.reader import blaming
+from jaxenc.models.text.pipelines import BARE, PIPELINES, Part, Pipeline, find_pipeline
+
+_FAMILIES = {"t5": "t5", "mt5": "t5", "umt5": "t5", "clip": "clip", "clip_text_model": "clip"}
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer_config.json")
+# As transformers chooses, and then its variants: full precision first, and safetensors before pickles.
+_USUAL_WEIGHTS = [
+    name.format(variant)
+    for variant in ("", ".fp32", ".bf16", ".fp16")
+    for name in (
+        "model{}.safetensors",
+        "model.safetensors.index{}.json",
+        "model{}.safetensors.index.json",
+        "pytorch_model{}.bin",
+        "pytorch_model.bin.index{}.json",
+        "pytorch_model{}.bin.index.json",
+    )
+]
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    files: Files
+    path: str
+
+    @property
+    def label(self) -> str:
+        return self.files.label(self.path)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.files, posixpath.join(self.path, name))
+
+    def entries(self) -> list[str]:
+        return self.files.entries(self.path)
+
+    def fetch(self, name: str) -> Path:
+        if name not in self.entries():
+            raise RequestError(f"{self.label}: there is no {name}.")
+        return self.files.fetch((self / name).path)
+
+    def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and name not in self.entries():
+            return {}
+        local = self.fetch(name)
+        with blaming((self / name).label):
+            try:
+                content = json.loads(local.read_bytes())
+            except ValueError as error:
+                raise RequestError(f"this is not valid JSON ({error}). Copy or download it again.") from error
+            if not isinstance(content, dict):
+                raise RequestError("this should be a JSON object.")
+        return content
+
+
+@dataclasses.dataclass(frozen=True)
+class PartFiles:
+    part: Part
+    config: dict[str, Any]
+    folder: Folder
+    tokenizer: Folder
+    named_weights: str | None = None
+    """The file in `folder`, if the user named one."""
+
+    def weights(self, is_unused: Callable[[str], bool]) -> list[str]:
+        """The files in `folder` with the weights. Shards that hold only unused ones are left out."""
+        entries = self.folder.entries()
+        name = self.named_weights or next((name for name in _USUAL_WEIGHTS if name in entries), None)
+        if name is None:
+            found = [entry for entry in entries if entry.endswith(_WEIGHTS_SUFFIXES)]
+            if len(found) != 1 or re.search(r"-\d+-of-\d+", found[0]):
+                raise RequestError(
+                    f"{self.folder.label}: no model.safetensors or pytorch_model.bin, and no index of their "
+                    f"shards. It holds {some(entries)}."
+                )
+            name = found[0]
+        if not name.endswith(".json"):
+            return [name]
+        shards = self.folder.read_json(name).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise RequestError(f"{(self.folder / name).label}: this index has no valid weight_map.")
+        needed = sorted({shard for weight, shard in shards.items() if not is_unused(weight)})
+        if missing := [shard for shard in needed if shard not in entries]:
+            raise RequestError(f"{self.folder.label}: {name} lists {some(missing)}, which it doesn't hold.")
+        return needed
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    root: Folder
+    pipeline: Pipeline
+    parts: list[PartFiles]
+
+
+def find_text_model(files: Files, path: str) -> ModelFiles:
+    """`path` is a pipeline's folder or an encoder's, or a file in one."""
+    root, named = Folder(files, path), None
+    if path and not root.entries():
+        root, named = Folder(files, posixpath.dirname(path)), posixpath.basename(path)
+        if named not in root.entries():
+            raise RequestError(
+                f"{files.label(path)}: no such folder. A text model is a folder with its config and "
+                "tokenizer: a local one, one in a bucket, or a repository on the Hub."
+            )
+        if named in ("config.json", "model_index.json"):
+            named = None
+    if "model_index.json" in root.entries():
+        if named:
+            raise RequestError(f"{files.label(path)}: give the pipeline's folder, not a file in it.")
+        return _pipeline(root)
+    if "config.json" not in root.entries():
+        raise RequestError(
+            f"{root.label}: there is no config.json of a T5 or CLIP text encoder here, and no "
+            "model_index.json of a diffusers pipeline."
+        )
+    config = root.read_json("config.json")
+    pipeline = BARE[_family(root, config)]
+    return ModelFiles(root, pipeline, [PartFiles(pipeline.parts[0], config, root, _tokenizer(root), named)])
+
+
+def _pipeline(root: Folder) -> ModelFiles:
+    index = root.read_json("model_index.json")
+    class_name = str(index.get("_class_name"))
+    if (pipeline := find_pipeline(class_name)) is None:
+        raise RequestError(
+            f"{root.label}: {class_name} is not supported as a text model. The supported pipelines are "
+            f"{', '.join(row.name for row in PIPELINES)}. For a T5 or CLIP encoder by itself, name its folder."
+        )
+    parts = []
+    for part in pipeline.parts:
+        name = f"text_encoder{part.suffix}"
+        if part.optional and index.get(name) in (None, [None, None]):
+            continue
+        if f"{name}/" not in root.entries():
+            raise RequestError(f"{root.label}: {class_name} needs the folder {name}, which is missing.")
+        folder = root / name
+        config = folder.read_json("config.json")
+        if (family := _family(folder, config)) != part.family:
+            raise RequestError(
+                f"{folder.label}: this is {family.upper()}, and {class_name} needs {part.family.upper()}."
+            )
+        parts.append(PartFiles(part, config, folder, root / f"tokenizer{part.suffix}"))
+    return ModelFiles(root, pipeline, parts)
+
+
+def _family(folder: Folder, config: dict[str, Any]) -> str:
+    kind = str(config.get("model_type") or config.get("_class_name") or "unnamed")
+    if kind not in _FAMILIES:
+        raise RequestError(
+            f"{folder.label}: its model type is {kind}. The supported text encoders are "
+            f"{', '.join(_FAMILIES)}."
+        )
+    if "quantization_config" in config:
+        raise RequestError(f"{folder.label}: quantized weights are not supported. Use the original model.")
+    return _FAMILIES[kind]
+
+
+def _tokenizer(encoder: Folder) -> Folder:
+    """An encoder that is part of a pipeline has its tokenizer in a folder beside its own."""
+    parent, name = posixpath.split(encoder.path)
+    if set(_TOKENIZER_FILES).isdisjoint(encoder.entries()):
+        beside = Folder(encoder.files, parent) / name.replace("text_encoder", "tokenizer")
+        for folder in (encoder / "tokenizer", beside):
+            if folder.entries():
+                return folder
+    return encoder

@@ -1,0 +1,157 @@
+"""Fills a text encoder with its checkpoint's weights, strictly, holding little besides the result."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import ml_dtypes
+import numpy as np
+import xxhash
+
+from jaxenc.errors import RequestError
+from jaxenc.models.aligned import aligned_empty
+from jaxenc.models.checkpoints import formats
+from jaxenc.models.checkpoints.names import some
+from jaxenc.models.checkpoints.reader import blaming
+from jaxenc.models.families.clip import ClipTextEncoder
+from jaxenc.models.families.t5 import T5Encoder
+from jaxenc.models.text.files import PartFiles
+
+Model = TypeVar("Model", bound=T5Encoder | ClipTextEncoder)
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_BYTES_PER_OPENING = 1 << 27
+"""safetensors maps its file, and every page read counts as this process's memory until it is closed."""
+_VALUES_PER_BLOCK = 1 << 18
+
+
+class _Slot(NamedTuple):
+    """Where one of a checkpoint's tensors goes."""
+
+    name: str
+    leaf: int
+    layer: tuple[int, ...]
+    """The index into a stack of layers. Empty outside one."""
+    shape: tuple[int, ...]
+
+
+def weights_files(model: Model, files: PartFiles) -> list[str]:
+    names = {name for slot in _slots(model) for name in model.stored_names(slot.name)}
+    return files.weights(lambda name: name not in names and name.startswith(model.unused_weights))
+
+
+def outline(model: Model, precision: str) -> Model:
+    """The model with the shapes and types that a float32 checkpoint would give it, and no weights."""
+    leaves, tree = jax.tree.flatten(model)
+    for slot in _slots(model):
+        dtype = _held_type(slot, np.dtype("float32"), precision)
+        leaves[slot.leaf] = jax.ShapeDtypeStruct(leaves[slot.leaf].shape, dtype)
+    return jax.tree.unflatten(tree, leaves)
+
+
+def load_weights(model: Model, files: PartFiles, precision: str) -> tuple[Model, str]:
+    """The model with NumPy arrays as weights, and a hash that is the same in any file format or layout."""
+    paths = {(files.folder / name).label: files.folder.fetch(name) for name in weights_files(model, files)}
+    stored = {}
+    for label, path in paths.items():
+        with blaming(label), formats.open_weights(path, formats.detect_format(path)) as weights:
+            stored |= dict.fromkeys(weights, label)
+    slots = _match(model, list(stored), files.folder.label)
+    shapes, tree = jax.tree.flatten(model)
+    leaves: list[Any] = [None] * len(shapes)
+    digests = {}
+    for label, path in paths.items():
+        # The largest tensor is held three times while it is read, so it goes before the rest take memory.
+        names = sorted((n for n in slots if stored[n] == label), key=lambda n: -np.prod(slots[n].shape))
+        with blaming(label):
+            for name, tensor in _tensors(path, names):
+                slot = slots[name]
+                digests[slot.name] = _check(name, tensor, slot.shape)
+                dtype, leaf = _held_type(slot, tensor.dtype, precision), leaves[slot.leaf]
+                if leaf is None:
+                    leaves[slot.leaf] = aligned_empty(shapes[slot.leaf].shape, dtype)
+                elif leaf.dtype not in (dtype, np.float32):  # The layers' types differ.
+                    leaves[slot.leaf] = aligned_empty(leaf.shape, np.float32)
+                    with np.errstate(invalid="ignore"):  # Some layers are not yet filled.
+                        leaves[slot.leaf][...] = leaf
+                leaves[slot.leaf][slot.layer] = tensor
+                del tensor
+    described = json.dumps([dataclasses.asdict(model.config), digests], sort_keys=True)
+    return jax.tree.unflatten(tree, leaves), xxhash.xxh3_128_hexdigest(described.encode())
+
+
+def _slots(model: Model) -> Iterator[_Slot]:
+    for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(model)):
+        parts = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        before, stacked, after = parts.partition(".each.")
+        if stacked:
+            for layer in range(leaf.shape[0]):
+                yield _Slot(f"{before}.{layer}.{after}", number, (layer,), leaf.shape[1:])
+        else:
+            yield _Slot(parts, number, (), leaf.shape)
+
+
+def _match(model: Model, stored: list[str], label: str) -> dict[str, _Slot]:
+    """Each slot by its name in the checkpoint. A tied weight may be there under several."""
+    slots, missing, known, present = {}, [], set(), set(stored)
+    for slot in _slots(model):
+        names = model.stored_names(slot.name)
+        known.update(names)
+        if name := next((name for name in names if name in present), None):
+            slots[name] = slot
+        else:
+            missing.append(names[0])
+    unexpected = [name for name in stored if name not in known and not name.startswith(model.unused_weights)]
+    faults = {"missing": missing, "unexpected": unexpected}
+    if report := "; ".join(f"{kind} weights: {some(names)}" for kind, names in faults.items() if names):
+        raise RequestError(f"{label}: the weights don't fit config.json: {report}.")
+    return slots
+
+
+def _tensors(path: Path, names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+    remaining = names[::-1]
+    while remaining:
+        with formats.open_weights(path, formats.detect_format(path)) as weights:
+            read = 0
+            while remaining and read < _BYTES_PER_OPENING:
+                name = remaining.pop()
+                tensor = _read(name, weights[name])
+                read += tensor.nbytes
+                yield name, tensor
+                del tensor
+
+
+def _read(name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
+    try:
+        return read()
+    except (TypeError, AttributeError) as error:
+        if "float8" not in str(error):
+            raise
+        raise RequestError(f"{name} is float8, and the supported types are {', '.join(_FLOATS)}.") from error
+
+
+def _check(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> str:
+    """Returns the digest of its values as float32."""
+    if tensor.dtype.name not in _FLOATS:
+        raise RequestError(f"{name} is {tensor.dtype}, and the supported types are {', '.join(_FLOATS)}.")
+    if tensor.shape != shape:
+        raise RequestError(f"{name} has the shape {tensor.shape}, and by config.json it should be {shape}.")
+    digest, values = xxhash.xxh3_128(), tensor.reshape(-1)
+    for start in range(0, len(values), _VALUES_PER_BLOCK):
+        block = np.ascontiguousarray(values[start : start + _VALUES_PER_BLOCK], "<f4")
+        if not np.isfinite(block).all():
+            raise RequestError(f"{name} holds non-finite values (NaN or infinity).")
+        digest.update(block.data)
+    return digest.hexdigest()
+
+
+def _held_type(slot: _Slot, stored: np.dtype[Any], precision: str) -> np.dtype[Any]:
+    """Matrices stay as narrow as the file has them. What is small, and added to a score, stays float32."""
+    if len(slot.shape) < 2 or "position" in slot.name or "relative_attention_bias" in slot.name:
+        return np.dtype("float32")
+    if precision == "fast":
+        return np.dtype(ml_dtypes.bfloat16)
+    return stored if stored.itemsize == 2 else np.dtype("float32")
