@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from jaxenc.errors import RequestError
 from jaxenc.models.backend import device_memory, resolve_precision
 from jaxenc.models.cpu.features import has_bfloat16
 from jaxenc.models.downloads import without_secrets
-from jaxenc.models.encoder import Encoder, ItemType, Step
+from jaxenc.models.encoder import CutSample, Encoder, ItemType, Step, Task
 from jaxenc.models.resolve import find_files
 from jaxenc.models.text.captions import PrepareCaption, Tokenizing
 from jaxenc.models.text.files import find_text_model
@@ -78,7 +78,7 @@ class TextEncoder:
         self._steps: dict[str, Step] = {}
         pipeline, path = model.pipeline, os.path.expanduser(settings.text_model or "")
         self.name = without_secrets(settings.text_model or "")
-        self.prepare = self._prepare = PrepareCaption(
+        self._prepare = PrepareCaption(
             field=settings.text_field,
             cleaning=pipeline.cleaning,
             parts=tuple(
@@ -92,9 +92,10 @@ class TextEncoder:
             embedding_shape=(model.stored_length, model.width),
             pooled_width=sum(member.pooled_width for member in model.members),
         )
+        self.prepare: Callable[[CutSample], Sequence[Task]] = self._prepare
         empty = self._prepare.task("", [])
-        self.constants = [empty]
-        self.expected_items = [ItemType(empty.items[0].shape, "int32")]
+        self.constants: Sequence[Task] = [empty]
+        self.expected_items: Sequence[ItemType] = [ItemType(empty.items[0].shape, "int32")]
 
         loaded = [
             load_weights(member.network(), member.files, precision)
@@ -137,8 +138,8 @@ class TextEncoder:
         }
         tokens = f"up to {model.stored_length}" if model.drops_padding else model.stored_length
         self.summary = (
-            f"Text model {self.name} ({pipeline.name}): {tokens} tokens of {model.width} {store_dtype} values "
-            f"for each {settings.text_field}, {precision} precision"
+            f"Text model {self.name} ({pipeline.name}): {tokens} tokens of {model.width} {store_dtype} "
+            f"values for each {settings.text_field}, {precision} precision"
         )
         if store_dtype == "float16":
             self.overflow_reason = "the text embedding doesn't fit in float16; try --store_dtype=float32"

@@ -137,7 +137,7 @@ def _pipeline(root: Folder) -> ModelFiles:
     if (pipeline := find_pipeline(class_name)) is None:
         raise RequestError(
             f"{root.label}: {class_name} is not supported as a text model. The supported pipelines are "
-            f"{', '.join(row.name for row in PIPELINES)}. For a T5 or CLIP encoder by itself, name its folder."
+            f"{', '.join(row.name for row in PIPELINES)}. For an encoder by itself, name its folder."
         )
     parts = []
     for part in pipeline.parts:

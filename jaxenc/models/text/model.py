@@ -62,7 +62,7 @@ class TextModel:
     def embed(
         self, networks: Sequence[Network], items: jax.Array, dtype: DTypeLike, *, packed: bool
     ) -> list[jax.Array]:
-        """Items, as `captions` makes them -> float32 embeddings `[n, tokens, width]`, and any pooled outputs."""
+        """The items of `captions` -> float32 embeddings `[n, tokens, width]`, and any pooled outputs."""
         rows: dict[str, list[jax.Array]] = {"clip": [], "t5": []}
         pooled, start = [], 0
         for member, network in zip(self.members, networks, strict=True):

@@ -55,7 +55,7 @@ def outline(model: Model, precision: str) -> Model:
 def load_weights(model: Model, files: PartFiles, precision: str) -> tuple[Model, str]:
     """The model with NumPy arrays as weights, and a hash that is the same in any file format or layout."""
     paths = {(files.folder / name).label: files.folder.fetch(name) for name in weights_files(model, files)}
-    stored = {}
+    stored: dict[str, str] = {}
     for label, path in paths.items():
         with blaming(label), formats.open_weights(path, formats.detect_format(path)) as weights:
             stored |= dict.fromkeys(weights, label)
