@@ -10,7 +10,18 @@ _ODD_PIECES = [
     *"</s> <pad> <unk> <extra_id_0> <extra_id_99> <extra_id_100> <s> <|endoftext|> &amp; <b> {x} \\ ^ ~".split(),
     *"夕焼けの富士山 一只猫坐在沙发上 고양이가 кошка قطة बिल्ली แมว naïve Straße İstanbul".split(),
     *"😀 👩‍👩‍👧 🇯🇵 ❤️ ½ ™ … № https://example.com/a_b.jpg?x=1 $19.99 don't".split(),
-    *["\ufb01ne", "\uff21\uff22", "e\u0301", "\u2019", "\u2581", "\u200b", "\ufeff", "\ufffd", "\x00", "\x1c"],
+    *[
+        "\ufb01ne",
+        "\uff21\uff22",
+        "e\u0301",
+        "\u2019",
+        "\u2581",
+        "\u200b",
+        "\ufeff",
+        "\ufffd",
+        "\x00",
+        "\x1c",
+    ],
     *["\n", "\t", "\r\n", "   ", "\u00a0", "\u3000", "\x85"],
 ]
 
