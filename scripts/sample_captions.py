@@ -2,12 +2,14 @@
 
 import random
 
-_WORDS = """a the of in on with and at by near under two three old young small large red blue green white black
+_WORDS = """a the
+of in on with and at by near under two three old young small large red blue green white black
 golden wooden photo photograph painting portrait view close-up cat dog woman man child horse bird train street
 city mountain beach forest kitchen table window sunset morning light standing sitting walking holding looking
 detailed vintage modern background watercolour cinematic 35mm 2019 4K Paris Tokyo""".split()
 _ODD_PIECES = [
-    *"</s> <pad> <unk> <extra_id_0> <extra_id_99> <extra_id_100> <s> <|endoftext|> &amp; <b> {x} \\ ^ ~".split(),
+    *"</s> <pad> <unk> <extra_id_0> <extra_id_99> <extra_id_100> <s> <|endoftext|>".split(),
+    *"&amp; <b> {x} \\ ^ ~".split(),
     *"夕焼けの富士山 一只猫坐在沙发上 고양이가 кошка قطة बिल्ली แมว naïve Straße İstanbul".split(),
     *"😀 👩‍👩‍👧 🇯🇵 ❤️ ½ ™ … № https://example.com/a_b.jpg?x=1 $19.99 don't".split(),
     *[
