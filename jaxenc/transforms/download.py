@@ -1,38 +1,27 @@
 """Downloads the URLs that data names. They aren't trusted: neither where they lead, nor to ever end."""
 
-import contextlib
 import dataclasses
-import email.utils
 import functools
-import hashlib
-import http.client
 import ipaddress
-import os
-import socket
-import ssl
-import threading
 import time
-import urllib.parse
 import zlib
-from collections.abc import Iterator
 
 from jaxenc.errors import RequestError, SampleError, describe
 from jaxenc.options import option
 from jaxenc.sources.sample import sniff
-from jaxenc.storage.scratch import Scratch
-from jaxenc.version import __version__
+from jaxenc.storage import client, failures
+from jaxenc.storage.cache import Cache, download_entry
+from jaxenc.storage.connections import Timer
+from jaxenc.storage.spill import BLOCK, Body
 
-_AGENT = "jaxenc"
 _OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
-_MAX_REDIRECTS = 8
-_MAX_WAIT = 60.0
 _GONE = b"jaxenc: gone: "  # How a cache entry that records a lasting failure starts.
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 @dataclasses.dataclass(frozen=True)
 class Downloads:
-    download_threads: int = option(32, "Downloads in flight in each loader worker.")
+    download_threads: int = option(32, "Downloads in progress in each loader, not counting stalled ones.")
     download_timeout: float = option(20.0, "Seconds for one whole request, redirects and body included.")
     download_max_bytes: int = option(100_000_000, "A larger download is skipped.")
     download_cache: str | None = option(None, "Keep downloads, and lasting failures, in this folder.")
@@ -45,122 +34,76 @@ class Downloads:
             )
 
 
-class _Passing(Exception):
-    """A failure that another try may cure."""
-
-    def __init__(self, reason: str, wait: float | None = None) -> None:
-        super().__init__(reason)
-        self.wait = wait
-
-
 def download(url: str, settings: Downloads, retries: int) -> bytes:
     """The body, or a SampleError. That is `expected` if the file is gone for good or has opted out."""
-    if settings.download_cache is None:
-        return _with_retries(url, settings, retries)
-    folder = os.path.expanduser(settings.download_cache)
-    name = hashlib.sha256(url.encode(errors="replace")).hexdigest()
-    path = os.path.join(folder, name[:3], name)
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        if (data := file.read()).startswith(_GONE):
-            raise SampleError(data.removeprefix(_GONE).decode(errors="replace"), expected=True)
-        if data:
-            return data
+
+    def attempt() -> bytes:
+        body = Body()
+        try_once(url, settings, start_timer(settings), body)
+        return body.take()
+
     try:
-        data = _with_retries(url, settings, retries)
+        return failures.retried(attempt, retries)
+    except failures.TransientError as failure:
+        raise given_up(failure) from None
+
+
+def start_timer(settings: Downloads) -> Timer:
+    return Timer(silence=settings.download_timeout, deadline=time.monotonic() + settings.download_timeout)
+
+
+def given_up(failure: failures.TransientError) -> SampleError:
+    return SampleError(f"the download failed: {failure}")
+
+
+def try_once(url: str, settings: Downloads, timer: Timer, body: Body) -> None:
+    """Fills `body`. Raises TransientError if another try may succeed, and otherwise as `download` does."""
+    if settings.download_cache is None:
+        _request(url, settings, timer, body)
+        return
+    cache, entry = _cache(settings.download_cache), download_entry(url)
+    if copy := cache.open(entry):
+        with copy:
+            while block := copy.read(BLOCK):
+                if not body.size and block.startswith(_GONE):
+                    raise SampleError(block.removeprefix(_GONE).decode(errors="replace"), expected=True)
+                body.append(block)
+        if body.size:
+            return
+    try:
+        _request(url, settings, timer, body)
     except SampleError as error:
         if error.expected:
-            _remember(folder, path, _GONE + str(error).encode())
+            cache.put(entry, [_GONE, str(error).encode()])
         raise
-    if sniff(data[:16]):  # An outage may well answer 200, with a page of apology.
-        _remember(folder, path, data)
-    return data
+    if sniff(next(body.blocks(), b"")[:16]):  # An outage may well answer 200, with a page of apology.
+        cache.put(entry, body.blocks())
 
 
-def _remember(folder: str, path: str, data: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with Scratch(os.path.join(folder, "jaxenc-staging")) as scratch:
-        with open(scratch.path, "wb") as file:
-            file.write(data)
-        os.replace(scratch.path, path)
+@functools.lru_cache(4)
+def _cache(folder: str) -> Cache:
+    cache = Cache(folder)
+    cache.sweep()
+    return cache
 
 
-def _with_retries(url: str, settings: Downloads, retries: int) -> bytes:
-    attempt = 0
-    while True:
-        try:
-            return _follow(url, settings)
-        except _Passing as failure:
-            wait = 0.5 * 2**attempt if failure.wait is None else failure.wait
-            if attempt >= retries or (failure.wait or 0) > _MAX_WAIT:
-                raise SampleError(f"the download failed: {failure}") from None
-        attempt += 1
-        time.sleep(min(wait, _MAX_WAIT))
+def _request(url: str, settings: Downloads, timer: Timer, body: Body) -> None:
+    def check(host: str, addresses: list[str]) -> None:
+        if not settings.allow_private_urls and not all(map(is_public, addresses)):
+            raise SampleError(
+                f"{host} is a private address; give --allow_private_urls if you mean to reach it"
+            )
 
-
-def _follow(url: str, settings: Downloads) -> bytes:
-    deadline = time.monotonic() + settings.download_timeout
     try:
-        for _ in range(_MAX_REDIRECTS + 1):
-            with _request(url, settings, deadline) as reply:
-                if reply.status not in (301, 302, 303, 307, 308) or not reply.getheader("Location"):
-                    return _body(reply, settings.download_max_bytes)
-                url = urllib.parse.urljoin(
-                    url, reply.headers["Location"].encode("latin-1").decode(errors="replace")
-                )
-    except (
-        ValueError,
-        http.client.InvalidURL,
-        zlib.error,
-    ) as error:  # A bad certificate is a ValueError, too.
+        with client.get(url, timer, check=check) as reply:
+            _require_success(reply)
+            _read_body(reply, settings.download_max_bytes, body)
+    except (client.BadAddress, zlib.error) as error:
         raise SampleError(f"the download failed: {describe(error)}") from None
-    except (OSError, http.client.HTTPException) as error:
-        if time.monotonic() >= deadline:
-            raise _Passing(f"no whole reply in --download_timeout={settings.download_timeout:g} s") from None
-        raise _Passing(describe(error)) from None
-    raise SampleError(f"the download failed: more than {_MAX_REDIRECTS} redirects")
-
-
-@contextlib.contextmanager
-def _request(url: str, settings: Downloads, deadline: float) -> Iterator[http.client.HTTPResponse]:
-    parts = urllib.parse.urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise SampleError("a URL in the data must be http or https")
-    host, secure = parts.hostname.encode("idna").decode(), parts.scheme == "https"
-    port = parts.port or (443 if secure else 80)
-    plain = _connect(host, port, settings.allow_private_urls, deadline)
-    # A socket's timeout starts again with each byte. To stop a dripping reply, the line must be cut.
-    with plain, plain.dup() as handle:
-        timer = threading.Timer(deadline - time.monotonic(), _cut, [handle])
-        timer.daemon = True
-        timer.start()
-        connection = http.client.HTTPConnection(host, port)
-        connection.default_port = 443 if secure else 80
-        try:
-            connection.sock = _tls().wrap_socket(plain, server_hostname=host) if secure else plain
-            target = urllib.parse.urlunsplit(("", "", parts.path or "/", parts.query, ""))
-            headers = {"User-Agent": f"{_AGENT}/{__version__}", "Accept": "*/*", "Connection": "close"}
-            connection.request("GET", urllib.parse.quote(target, safe="%/?:@!$&'()*+,;=[]"), headers=headers)
-            with connection.getresponse() as reply:
-                yield reply
-            if time.monotonic() >= deadline:  # A cut line looks like the end of a body without a length.
-                raise TimeoutError
-        finally:
-            timer.cancel()
-            connection.close()
-
-
-def _cut(line: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    import certifi
-
-    context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())
-    return context
+    except client.TimedOut:
+        raise client.TimedOut(
+            f"no whole reply in --download_timeout={settings.download_timeout:g} s"
+        ) from None
 
 
 def is_public(address: str) -> bool:
@@ -173,40 +116,37 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
-def _connect(host: str, port: int, allow_private: bool, deadline: float) -> socket.socket:
-    """Connects to the very addresses that it checked, so a second look-up can't give another answer."""
-    addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
-    if not allow_private and not all(map(is_public, addresses)):
-        raise SampleError(f"{host} is a private address; give --allow_private_urls if you mean to reach it")
-    for address in addresses[:-1]:
-        with contextlib.suppress(OSError):
-            line = socket.create_connection((address, port), max(0.001, (deadline - time.monotonic()) / 3))
-            line.settimeout(max(0.001, deadline - time.monotonic()))
-            return line
-    return socket.create_connection((addresses[-1], port), max(0.001, deadline - time.monotonic()))
-
-
-def _body(reply: http.client.HTTPResponse, limit: int) -> bytes:
+def _require_success(reply: client.Reply) -> None:
     status = f"HTTP {reply.status}"
-    if reply.status in (408, 425, 429) or reply.status >= 500:
-        raise _Passing(status, _retry_after(reply.getheader("Retry-After", "")))
+    if failures.is_transient(reply.status):
+        wait = failures.seconds_to_wait(reply.headers.get("Retry-After"))
+        raise failures.TransientError(status, wait=wait, status=reply.status)
     if reply.status != 200:
         raise SampleError(f"the download failed: {status}", expected=reply.status in (404, 410, 451))
     if directive := _opt_out(reply.headers.get_all("X-Robots-Tag", [])):
         raise SampleError(f"the site opts out with X-Robots-Tag: {directive}", expected=True)
-    too_large = SampleError(f"the download is larger than --download_max_bytes={limit}")
-    if (reply.length or 0) > limit:
-        raise too_large
-    data = bytearray()
-    while len(data) <= limit and (block := reply.read(1 << 16)):
-        data += block
-    if len(data) <= limit and reply.length:
-        raise http.client.IncompleteRead(b"", reply.length)
-    if len(data) <= limit and reply.getheader("Content-Encoding") == "gzip":  # Though we didn't ask for it.
-        data = bytearray(zlib.decompressobj(31).decompress(data, limit + 1))
-    if len(data) > limit:
-        raise too_large
-    return bytes(data)
+
+
+def _read_body(reply: client.Reply, limit: int, body: Body) -> None:
+    def require_within_limit(size: int) -> None:
+        if size > limit:
+            raise SampleError(f"the download is larger than --download_max_bytes={limit}")
+
+    require_within_limit(reply.length or 0)
+    is_zipped = reply.headers.get("Content-Encoding") == "gzip"  # Though we didn't ask for it.
+    unzip, received = zlib.decompressobj(31) if is_zipped else None, 0
+    while block := reply.read(BLOCK):
+        received += len(block)
+        require_within_limit(received)
+        if unzip is None:
+            body.append(block)
+            continue
+        while not unzip.eof and (piece := unzip.decompress(block, BLOCK)):
+            body.append(piece)
+            require_within_limit(body.size)
+            block = unzip.unconsumed_tail
+    if unzip and not unzip.eof:
+        raise failures.TransientError("the compressed reply was cut short")
 
 
 def _opt_out(headers: list[str]) -> str | None:
@@ -217,15 +157,7 @@ def _opt_out(headers: list[str]) -> str | None:
             agent, colon, directive = (piece.strip() for piece in item.rpartition(":"))
             if colon and agent.startswith(("max-", "unavailable_after")):
                 continue
-            ours = agent in (_AGENT, "*") if colon else ours
+            ours = agent in (client.AGENT, "*") if colon else ours
             if ours and directive in _OPT_OUTS:
                 return directive
-    return None
-
-
-def _retry_after(value: str) -> float | None:
-    with contextlib.suppress(ValueError):
-        return max(0.0, float(value))
-    with contextlib.suppress(ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
     return None

@@ -62,20 +62,39 @@ def locate(path: str, base: str) -> str:
     return exact if "\\" not in path or os.path.lexists(exact) else exact.replace("\\", "/")
 
 
-def fetch(cell: Any, base: str, downloads: Downloads, retries: int, *, trusted: bool = False) -> bytes | File:
+class Location(NamedTuple):
+    url: str
+    is_download: bool = False
+    is_own_server: bool = False
+    """Whether it lies beside a table whose server the user named, which may then be a private one."""
+
+    def settings(self, downloads: Downloads) -> Downloads:
+        return dataclasses.replace(downloads, allow_private_urls=True) if self.is_own_server else downloads
+
+
+def location(cell: Any, base: str, *, trusted: bool = False) -> Location:
     """With `trusted`, the cell came from the user's own template, which may name a bucket."""
-    if (data := embedded(cell)) is not None:
-        return data
     path = reference(cell)
     if not path:
         raise SampleError("the cell is empty" if not cell else "the cell holds no picture, path or URL")
     if locations.scheme(path) == "http":
-        return download(path, downloads, retries)
+        return Location(path, is_download=True)
     url = path if trusted and locations.scheme(path) not in ("", "pipe") else locate(path, base)
-    if locations.scheme(url) == "http":  # Beside a table whose server the user named.
-        own = dataclasses.replace(downloads, allow_private_urls=True)
-        return download(url, own, retries)
+    if locations.scheme(url) == "http":
+        return Location(url, is_download=True, is_own_server=True)
+    return Location(url)
+
+
+def read(url: str) -> bytes | File:
+    """A file on disk or in a bucket."""
     return read_file(url, clip=extension(url) in CLIPS)
+
+
+def fetch(cell: Any, base: str, downloads: Downloads, retries: int, *, trusted: bool = False) -> bytes | File:
+    if (data := embedded(cell)) is not None:
+        return data
+    place = location(cell, base, trusted=trusted)
+    return download(place.url, place.settings(downloads), retries) if place.is_download else read(place.url)
 
 
 def fetch_all(sample: Sample, references: list[Reference], downloads: Downloads, retries: int) -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+import types
 
 import pytest
 from making import serve
@@ -55,7 +56,7 @@ def test_only_a_missing_file_is_absent(code):
 
 def test_retry_after_is_honoured(monkeypatch):
     pauses = []
-    monkeypatch.setattr(failures.time, "sleep", pauses.append)
+    monkeypatch.setattr(failures, "time", types.SimpleNamespace(sleep=pauses.append))
     with serve({"/a": in_turn((429, b"", {"Retry-After": 8}), (503, b""), DATA)}) as server:
         assert read(f"{server.url}/a") == DATA
     assert 8 <= pauses[0] <= 10 and pauses[1] < 1

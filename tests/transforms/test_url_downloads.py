@@ -1,10 +1,14 @@
+import gzip
+import hashlib
 import threading
 import time
+import types
 
 import pytest
 from making import column, png, serve, write
 
 from jaxenc.errors import SampleError
+from jaxenc.storage import failures
 from jaxenc.transforms import download as downloading
 from jaxenc.transforms.download import Downloads, download
 
@@ -40,11 +44,11 @@ def test_a_dripping_reply_meets_the_deadline(start):
 
 def test_a_429_is_retried_after_the_time_it_asks_for(monkeypatch):
     waits = []
-    monkeypatch.setattr(downloading.time, "sleep", waits.append)
+    monkeypatch.setattr(failures, "time", types.SimpleNamespace(sleep=waits.append))
     replies = [PICTURE, (503, b""), (429, b"", {"Retry-After": 7})]
     with serve({"/a": lambda _: replies.pop()}) as server:
         assert get(f"{server.url}/a", retries=2) == PICTURE
-    assert waits == [7, 1]
+    assert 7 <= waits[0] < 9 and waits[1] < waits[0]
 
 
 @pytest.mark.parametrize(
@@ -60,11 +64,12 @@ def test_a_429_is_retried_after_the_time_it_asks_for(monkeypatch):
             "max_bytes",
             False,
         ),
-        ((200, PICTURE[:50], {"Content-Length": 60}), "IncompleteRead", False),
+        ((200, PICTURE[:50], {"Content-Length": 60}), "stopped after 50 of 60", False),
+        ((200, gzip.compress(bytes(10**6)), {"Content-Encoding": "gzip"}), "max_bytes", False),
         ((302, b"", {"Location": "file:///etc/hostname"}), "http or https", False),
         ((302, b"", {"Location": "/a"}), "redirects", False),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_failures_and_whether_they_last(reply, cause, expected):
     with serve({"/a": reply}) as server, pytest.raises(SampleError, match=cause) as raised:
@@ -76,6 +81,23 @@ def test_redirects_odd_characters_and_another_crawlers_opt_out():
     final = (200, PICTURE, {"X-Robots-Tag": "otherbot: nofollow, noindex"})
     with serve({"/caf%C3%A9%20x": (301, b"", {"Location": "b"}), "/b": final}) as server:
         assert get(f"{server.url}/café x") == PICTURE
+
+
+def test_a_compressed_reply_is_unpacked():
+    with serve({"/a": (200, gzip.compress(PICTURE * 999), {"Content-Encoding": "gzip"})}) as server:
+        assert get(f"{server.url}/a") == PICTURE * 999
+
+
+def test_what_release_1_cached_is_found(tmp_path):
+    for url, content in (
+        ("http://127.0.0.1:9/a", PICTURE),
+        ("http://127.0.0.1:9/b", b"jaxenc: gone: HTTP 410"),
+    ):
+        name = hashlib.sha256(url.encode()).hexdigest()
+        write({f"{name[:3]}/{name}": content}, tmp_path)
+    assert get("http://127.0.0.1:9/a", download_cache=str(tmp_path)) == PICTURE
+    with pytest.raises(SampleError, match="HTTP 410"):
+        get("http://127.0.0.1:9/b", download_cache=str(tmp_path))
 
 
 def test_private_addresses_are_refused_even_after_a_redirect(monkeypatch):
