@@ -53,13 +53,17 @@ def decode(data: bytes, encoding: str | None = None) -> str:
 
 def parse_json(text: str) -> Any:
     """Raises ValueError for bad JSON, and for nesting that a later reader might not survive."""
+    require_shallow(text)
+    return json.loads(text)
+
+
+def require_shallow(text: str) -> None:
     if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
         depth = 0
         for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|([\[{])|([\]}])', text):
             depth += bool(token[1]) - bool(token[2])
             if depth > MAX_JSON_DEPTH:
                 raise ValueError(f"JSON nested more than {MAX_JSON_DEPTH} deep")
-    return json.loads(text)
 
 
 def from_file_name(name: str) -> str:

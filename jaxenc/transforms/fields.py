@@ -15,7 +15,7 @@ from jaxenc.errors import RequestError, SampleError
 from jaxenc.format import records
 from jaxenc.options import option
 from jaxenc.sources.sample import CAPTION_NAMES, File, Sample, read_file
-from jaxenc.transforms import byt5
+from jaxenc.transforms import byt5, strays
 
 _BARE_NAMES = {"txt": "caption", "cls": "label", "json": "metadata"}
 _TEXT = {"txt", "text", "caption", "prompt", "url", "id", "transcript", "tags", "xml", "html", "csv", "md"}
@@ -74,16 +74,22 @@ class Fields:
         aliases = {*names, *(self.new_names[name] for name in names if name in self.new_names)}
         return aliases.isdisjoint(self.drop) and (not self.keep or not aliases.isdisjoint(self.keep))
 
+    def kept_members(self, sample: Sample) -> list[tuple[str, str]]:
+        """The field's name and the member's, for each member that would be recorded."""
+        sources = FieldView(sample, None).sources.items()
+        return [(name, it) for name, (it, is_member) in sources if is_member and self.is_kept(name, it)]
+
     def select(self, view: "FieldView") -> dict[str, Any]:
         """The values to record. A field that isn't kept isn't read, so it can't spoil the sample."""
         values: dict[str, Any] = {"key": view.sample.key}
         for name, (source, _) in view.sources.items():
             if self.is_kept(name, source):
-                add(
-                    values,
-                    self.new_names.get(name) or self.new_names.get(source, name),
-                    self._value(view, name),
-                )
+                value = self._value(view, name)
+                add(values, self.new_names.get(name) or self.new_names.get(source, name), value)
+                if not isinstance(value, str | int | float):
+                    note = strays.note_on(view.sample, name, source, value)
+                    if note and all(note.name != other.name for other in view.sample.notes):
+                        view.sample.notes.append(note)
         if self.byt5_length:
             caption = next((old for old, new in self.new_names.items() if new == "caption"), "caption")
             ids = byt5.input_ids(str(view.lookup(caption) or ""), self.byt5_length)

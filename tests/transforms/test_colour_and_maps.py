@@ -9,7 +9,8 @@ from PIL import Image, ImageCms
 
 from jaxenc.errors import SampleError
 from jaxenc.sources.sample import Sample
-from jaxenc.transforms import colour, image, layout, slots
+from jaxenc.transforms import colour, image, layout, slots, strays
+from jaxenc.transforms.fields import Fields, FieldView
 
 
 def decoded(data, **decoding):
@@ -176,3 +177,39 @@ def test_columns_of_pil_images():
         pixels = decoded(slots.content(sample, picture))[0]
         np.testing.assert_array_equal(pixels, np.rot90(noise(0, 8, 16)[..., [0, 0, 0]]))
     np.testing.assert_array_equal(image.decode_mask(slots.content(sample, mask), image.Decoding()), depth)
+
+
+def notes_on(sample, **settings):
+    Fields(**settings).select(FieldView(sample, None, without=["png", "image"]))
+    return [note.name for note in sample.notes]
+
+
+@pytest.mark.parametrize(
+    ("member", "content", "wanted"),
+    [
+        ("z.npy", npy(np.zeros((12, 20))), ["uncropped_maps"]),
+        ("z.npy", npy(np.zeros((3, 12, 20))), ["uncropped_maps"]),
+        ("depth.npy", npy(np.zeros((6, 10))), ["uncropped_maps"]),
+        ("z.npy", npy(np.zeros((77, 20))), []),
+        ("edited.png", png(1), ["unencoded_pictures"]),
+        ("npz", b"PK", ["copied_caches"]),
+        ("z.bytes", b"PK", []),
+    ],
+    ids=range(7),
+)
+def test_fields_that_may_have_been_meant_otherwise_are_noted(member, content, wanted):
+    members = {"png": png(0, 12, 20), member: content}
+    assert notes_on(Sample("k", members)) == wanted
+    assert notes_on(Sample("k", members), drop=(member,)) == []
+
+
+def test_a_map_in_a_row_is_noted():
+    row = {"image": {"bytes": png(0, 12, 20)}, "z": np.zeros((12, 20))}
+    assert notes_on(Sample("k", columns=row)) == ["uncropped_maps"]
+
+
+def test_caches_are_named_with_their_size():
+    samples = [Sample("k", {"png": png(0), "npz": bytes(size)}) for size in (60_000, 70_000)]
+    (warning,) = strays.cache_warnings(Fields(), samples)
+    assert "65 kB" in warning and "--drop=npz" in warning
+    assert not list(strays.cache_warnings(Fields(drop=("npz",)), samples))

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.format.notes import Note
 from jaxenc.sources.tables import cell_types, header, header_release_1
 from jaxenc.sources.tables.header import Shape
 from jaxenc.sources.tables.lines import MAX_ROW_BYTES, TOO_LONG, read_lines
-from jaxenc.sources.tables.table import Row, TextTable
+from jaxenc.sources.tables.table import Row, StreamedTable
 from jaxenc.wording import counted
 
 _HEAD_LINES = 100
@@ -29,7 +28,7 @@ class _Parsed(NamedTuple):
     has_stray_quote: bool = False
 
 
-class Delimited(TextTable):
+class Delimited(StreamedTable):
     def scan(self) -> tuple[int, dict[str, Any]]:
         head = self._head()
         delimiter = header.find_delimiter(head)
@@ -75,12 +74,6 @@ class Delimited(TextTable):
             guesses["number_formats"] = "; ".join(doubts[:5])
         types = {name: kind for name, (kind, _) in settled.items() if kind}
         return count, {"quoted": not stray_quote, "types": types, "shape": list(shape), "guesses": guesses}
-
-    def guesses(self, notes: dict[str, Any]) -> list[Note]:
-        return [
-            Note(name, f"in the table {self.input.name}, {guess}", is_warning=name != "repeated_headers")
-            for name, guess in notes.get("guesses", {}).items()
-        ]
 
     def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]:
         shape = Shape(*notes["shape"]) if "shape" in notes else header_release_1.find_shape(self._head())

@@ -11,7 +11,7 @@ from jaxenc import text
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.tables import header
-from jaxenc.sources.tables.table import Row, TextTable
+from jaxenc.sources.tables.table import Row, StreamedTable
 from jaxenc.storage import streams
 
 MAX_ROW_BYTES = 1 << 27
@@ -68,7 +68,7 @@ def _filled_lines(input: Input, context: Context) -> Iterator[tuple[int, str | N
     return ((number, line) for number, line in lines if line is None or line.lstrip(" \t\r\n\x1a"))
 
 
-class JsonLines(TextTable):
+class JsonLines(StreamedTable):
     def scan(self) -> tuple[int, None]:
         count = 0
         for _, line in _filled_lines(self.input, self.context):
@@ -93,7 +93,7 @@ class JsonLines(TextTable):
                 yield row if isinstance(row, dict) else f"line {number} isn't a JSON object"
 
 
-class PathList(TextTable):
+class PathList(StreamedTable):
     """A path or URL a line. Where most lines end with a number, as in Caffe's lists, that is the label."""
 
     def _entries(self) -> Iterator[tuple[int, str | None]]:

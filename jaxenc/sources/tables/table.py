@@ -1,4 +1,4 @@
-"""What parquet, CSV and JSON Lines share: a row is a sample, and a unit is a range of rows."""
+"""What all tables share: a row is a sample, and a unit is a range of rows."""
 
 import abc
 import itertools
@@ -9,9 +9,11 @@ from typing import Any
 from jaxenc.format.notes import Note
 from jaxenc.sources.base import Source, Unit, even_pieces
 from jaxenc.sources.sample import Sample
+from jaxenc.sources.tables.picture_lists import one_for_each_picture
 from jaxenc.storage import locations
 
 ROWS_A_UNIT = 10_000
+_SAFE_GUESSES = ("repeated_headers", "picture_folder")
 
 Row = dict[str, Any] | str
 """Cells by column, or what is wrong with the row."""
@@ -22,13 +24,12 @@ class Table(Source):
     def rows(self, unit: Unit) -> Iterator[Row]:
         """The rows of `unit`."""
 
-    def guesses(self, notes: dict[str, Any]) -> list[Note]:
-        """What `split` had to guess, from a unit's notes."""
-        return []
-
     def notes(self, unit: Unit) -> list[Note]:
-        """For each sample that takes a row of `unit`."""
-        return self.guesses(unit.notes or {})
+        """What `split` had to guess, for each sample that takes a row of `unit`."""
+        return [
+            Note(name, f"in the table {self.input.name}, {guess}", is_warning=name not in _SAFE_GUESSES)
+            for name, guess in (unit.notes or {}).get("guesses", {}).items()
+        ]
 
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         url = self.input.url
@@ -41,7 +42,8 @@ class Table(Source):
             if isinstance(row, str):
                 yield Sample(key, problem=row)
             else:
-                yield Sample(take_key(row) or key, columns=row, base=base, notes=[*notes])
+                sample = Sample(take_key(row) or key, columns=row, base=base, notes=[*notes])
+                yield from one_for_each_picture(sample, self.context.fields)
 
 
 def take_key(row: dict[str, Any]) -> str | None:
@@ -52,14 +54,14 @@ def take_key(row: dict[str, Any]) -> str | None:
     return None
 
 
-class TextTable(Table):
+class StreamedTable(Table):
     """A table that can only be read from its start. It keeps its place from one unit to the next."""
 
     _cursor: tuple[int, Iterator[Row]] | None = None
 
     @abc.abstractmethod
     def scan(self) -> tuple[int, dict[str, Any] | None]:
-        """The number of rows, and the notes that `all_rows` needs."""
+        """The number of rows, and the notes that `all_rows` needs. Their `guesses` are told to the user."""
 
     @abc.abstractmethod
     def all_rows(self, notes: dict[str, Any]) -> Iterator[Row]: ...
