@@ -3,19 +3,21 @@
 import dataclasses
 import importlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from jaxenc.dataset.exports.part import Part
 from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
-from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.options import option, require_at_least, required
-from jaxenc.storage import locations
+from jaxenc.dataset.shapes import varies_in_size
+from jaxenc.errors import RequestError
+from jaxenc.format.specs import specs_of
+from jaxenc.options import differences, option, require_at_least, required
+from jaxenc.storage import failures, locations
 from jaxenc.storage.store import Store
 
 _MARKER = ".jaxenc-export.json"  # Hidden, so that clients which read a whole folder pass over it.
-_MODEL_FACTS = ("kind", "weights_hash", "pixel_range", "stride", "codebook_size", "scale", "shift")
+_LOCAL_FACTS = ("name", "config")  # Of a model: they may be paths on the machine that encoded.
 _RECORDS_A_READ = 16
 
 
@@ -24,13 +26,15 @@ class Format(NamedTuple):
 
     extension: str
     rows_per_file: int | None
+    takes_buckets: bool
+    """Whether its pictures may differ in size."""
 
 
 FORMATS = {
-    "parquet": Format("parquet", 100_000),
-    "webdataset": Format("tar", 10_000),
-    "hdf5": Format("h5", None),
-    "npy": Format("jsonl", 10_000),
+    "parquet": Format("parquet", 100_000, takes_buckets=True),
+    "webdataset": Format("tar", 10_000, takes_buckets=True),
+    "hdf5": Format("h5", None, takes_buckets=False),
+    "npy": Format("jsonl", 10_000, takes_buckets=False),
 }
 
 
@@ -57,16 +61,18 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
             f"--format={settings.format} needs {error.name}: install jaxenc with its [all] extra"
         ) from None
     dataset = open_dataset(settings.input, allow_unfinished=True)
-    store, format, manifest, count = (
-        Store(settings.output),
-        FORMATS[settings.format],
-        dataset.manifest,
-        len(dataset),
-    )
+    store, format = Store(settings.output), FORMATS[settings.format]
+    manifest, count = dataset.manifest, len(dataset)
     if not manifest["complete"]:
         raise RequestError(describe_unfinished(settings.input, manifest))
     if not count:
         raise RequestError(f"{settings.input} holds no records")
+    if not format.takes_buckets and any(varies_in_size(spec) for spec in specs_of(manifest).values()):
+        able = " or ".join(name for name, other in FORMATS.items() if other.takes_buckets)
+        raise RequestError(
+            f"--format={settings.format} holds pictures of one size, and {settings.input} has several "
+            f"buckets; choose {able}, or encode without --buckets"
+        )
     rows, renamed = settings.rows_per_file or format.rows_per_file or count, _renamed(settings, manifest)
     asked = {
         "dataset": locations.short_hash([shard["xxh128"] for shard in manifest["shards"]]),
@@ -78,13 +84,13 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
         else None,
         "--rename": renamed,
     }
-    model = {name: manifest["model"][name] for name in _MODEL_FACTS}
     stream = Stream(
         dataset, Shuffle(dataset, settings.seed, 0, count) if settings.shuffle else None, 0, count, count
     )
     starts = range(0, count, rows)
     try:
-        _claim(store, asked, {"model": model, "fields": manifest["fields"], "classes": manifest["classes"]})
+        with failures.denial_is_a_request_error():
+            _claim(store, asked, _description(manifest))
         done, digits = set(store.names()), max(5, len(str(len(starts))))
         for index, start in enumerate(starts):
             name = f"part-{index:0{digits}d}.{format.extension}"
@@ -97,6 +103,17 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
     finally:
         store.sweep()
     return count
+
+
+def _description(manifest: dict[str, Any]) -> dict[str, object]:
+    """What a trainer needs besides the records, such as the latents' normalisation."""
+    described: dict[str, object] = {
+        name: manifest[name] for name in ("fields", "classes", "buckets") if name in manifest
+    }
+    for model in ("model", "text_model"):
+        if manifest.get(model):
+            described[model] = {k: v for k, v in manifest[model].items() if k not in _LOCAL_FACTS}
+    return described
 
 
 def _read(stream: Stream, numbers: range) -> Iterator[dict[str, Any]]:
@@ -132,11 +149,13 @@ def _claim(store: Store, asked: dict[str, object], notes: dict[str, object]) -> 
             raise RequestError(
                 f"{store.url} already holds other files ({others[0]}); choose an empty or new --output"
             )
-        try:
-            store.write_json(_MARKER, asked | notes)
-        except (UnitError, OSError) as error:
-            raise RequestError(f"can't write to {store.url}: {describe(error)}") from None
-    elif changed := [name for name in asked if earlier.get(name) != asked[name]]:
-        raise RequestError(
-            f"{store.url} holds an export with another {' and '.join(changed)}; choose a new --output"
+        store.write_json(_MARKER, asked | notes)
+    elif changed := differences(_unflagged(earlier, asked), _unflagged(asked, asked)):
+        cause = (
+            "of another dataset" if earlier.get("dataset") != asked["dataset"] else f"in which {changed[0]}"
         )
+        raise RequestError(f"{store.url} holds an export {cause}; choose a new --output")
+
+
+def _unflagged(marker: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name.removeprefix("--"): marker.get(name) for name in names}

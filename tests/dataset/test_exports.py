@@ -273,10 +273,10 @@ def test_wrong_requests_change_nothing(export, cli, images, views, tmp_path):
     before = files(tmp_path)
     causes = {
         f"--input={views}": "another dataset",
-        "--format=hdf5": "another --format",
-        "--shuffle": "another --shuffle",
-        "--rows_per_file=3": "another --rows_per_file",
-        "--rename=label=class": "another --rename",
+        "--format=hdf5": "--format was parquet, and is now hdf5",
+        "--shuffle": "--shuffle or --seed was not set",
+        "--rows_per_file=3": "--rows_per_file was 100000",
+        "--rename=label=class": "--rename was not set",
         "--rows_per_file=0": "at least 1",
         "--rename=labels=x": "no field 'labels'",
         "--rename=label=../x": "give FIELD=NAME",

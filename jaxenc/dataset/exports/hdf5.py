@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxenc.dataset.exports import hdf5_file
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
+from jaxenc.dataset.shapes import without_axis
 from jaxenc.errors import RequestError
+from jaxenc.format.specs import TIME
 
 _SCALARS = {"int": np.int64, "float": np.float64, "bool": np.bool_}
 _CHUNK_BYTES = 1 << 16
@@ -15,9 +17,8 @@ _COMPANIONS = ("present", "index_list")
 
 
 def write(part: Part, path: str) -> None:
-    main, model, fields = part.main_codes, part.manifest["model"], part.fields
-    frame_axes = len(model["view_shape"]) + len(model["frame_shape"])
-    is_video = main is not None and len(fields[main].get("shape", ())) > frame_axes
+    main, fields = part.main_codes, part.fields
+    is_video = main is not None and TIME in part.specs[main].axes
     usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", part.label: "cls_id"}
     beside = [f"{name}_{end}" for name in ("start", *part.names(usual).values()) for end in _COMPANIONS]
     names = part.names(usual, reserved=beside)
@@ -27,22 +28,26 @@ def write(part: Part, path: str) -> None:
                 values, field = [record[name] for record in group], fields[name]
                 if field["count"] < part.manifest["written"] and field["type"] != "text":
                     _append(file, f"{new}_present", np.array([value is not None for value in values]))
-                if name == main and is_video:  # Frames first, then any views.
-                    axis = len(model["view_shape"])
-                    blank = np.zeros([*model["view_shape"], 0, *model["frame_shape"]], field["dtype"])
-                    clips = [np.moveaxis(blank if value is None else value, axis, 0) for value in values]
-                    _append_joined(
-                        file, new, "start_index_list", [part.widened(name, c, np.int32) for c in clips]
-                    )
+                if name == main and is_video:
+                    _append_clips(file, part, name, new, values)
                 else:
                     _append_field(file, part, name, new, values)
                 check()
+
+
+def _append_clips(file: h5py.File, part: Part, name: str, new: str, values: list[Any]) -> None:
+    """Frames first, then any views."""
+    spec = part.specs[name]
+    blank = np.zeros((0, *without_axis(spec, TIME).shape), spec.dtype)
+    clips = [blank if value is None else np.moveaxis(value, spec.axes.index(TIME), 0) for value in values]
+    _append_joined(file, new, "start_index_list", [part.widened(name, clip, np.int32) for clip in clips])
 
 
 def _append_field(file: h5py.File, part: Part, name: str, new: str, values: list[Any]) -> None:
     field = part.fields[name]
     kind, shape = field["type"], field.get("shape", ())
     if kind in _SCALARS:
+        part.require_floats(name, values)
         absent, dtype = (-1, np.int32) if new == "cls_id" and kind == "int" else (0, _SCALARS[kind])
         try:
             _append(file, new, np.array([absent if value is None else value for value in values], dtype))

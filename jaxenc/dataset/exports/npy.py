@@ -5,16 +5,16 @@ published last, and so marks its records as done.
 """
 
 import os
-from typing import Any
 
 import numpy as np
 
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
+from jaxenc.dataset.shapes import flattened
+from jaxenc.format.specs import HEIGHT, VIEW, Spec
 
 
 def write(part: Part, path: str) -> None:
-    model, main = part.manifest["model"], part.main_codes
-    prefix = f"imagenet{model['frame_shape'][0] * model['stride']}"
+    main, prefix = part.main_codes, f"imagenet{_height(part)}"
     names = part.names({main: "codes", part.label: "labels"}, reserved=["record_number"])
     with open(path, "w", encoding="utf-8") as rest:
         for number, record in zip(part.numbers, part.records, strict=True):
@@ -22,8 +22,8 @@ def write(part: Part, path: str) -> None:
             for name, value in record.items():
                 if name == part.label and value is not None:
                     value = np.array([value], np.int64)
-                elif part.fields[name].get("role") == "codes" and value is not None:
-                    value = _flat(part.widened(name, value, np.int64), model)
+                elif name in part.pictures and value is not None:
+                    value = _flat(part.widened(name, value, np.int64), part.pictures[name])
                 if isinstance(value, np.ndarray):
                     _put(part, f"{prefix}_{names[name]}/{number}.npy", npy_bytes(value))
                 elif name != part.label and part.fields[name]["type"] != "tensor":
@@ -31,11 +31,16 @@ def write(part: Part, path: str) -> None:
             rest.write(json_text(others) + "\n")
 
 
-def _flat(codes: np.ndarray, model: dict[str, Any]) -> np.ndarray:
+def _height(part: Part) -> int:
+    """In pixels."""
+    model = part.manifest["model"]
+    rows = [spec.shape[spec.axes.index(HEIGHT)] for spec in part.pictures.values()] or model["frame_shape"]
+    return int(rows[0] * model["stride"])
+
+
+def _flat(codes: np.ndarray, spec: Spec) -> np.ndarray:
     """`[1, views, tokens]`. A clip keeps its frames before the tokens, and moments their channels after."""
-    codes = codes if model["view_shape"] else codes[None]
-    grid = codes.ndim - len(model["frame_shape"])
-    return codes.reshape(1, *codes.shape[:grid], -1, *codes.shape[grid + 2 :])
+    return flattened(codes[None] if VIEW in spec.axes else codes[None, None], spec)
 
 
 def _put(part: Part, name: str, data: bytes) -> None:

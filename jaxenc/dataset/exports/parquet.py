@@ -1,4 +1,7 @@
-"""zstd parquet, as dalle-mini reads it: `caption`, and `encoding`, a flat list of codes."""
+"""zstd parquet, as dalle-mini reads it: `caption`, and `encoding`, a flat list of codes.
+
+With buckets a flat list doesn't say what its grid is, so a column `NAME_shape` is added for each.
+"""
 
 import math
 from typing import Any
@@ -8,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from jaxenc.dataset.exports.part import Part, json_text
+from jaxenc.dataset.shapes import varies_in_size
 
 _TYPES = {
     "text": pa.string(),
@@ -16,6 +20,7 @@ _TYPES = {
     "bool": pa.bool_(),
     "bytes": pa.binary(),
 }
+_SHAPE = pa.list_(pa.int32())
 _NUMPY = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bBhHiIqQfd"}
 
 
@@ -25,12 +30,24 @@ def write(part: Part, path: str) -> None:
     if "caption" not in (*fields, *names.values()):  # dalle-mini needs the column, even if it is empty.
         fields["caption"], names["caption"] = {"type": "text"}, "caption"
     schema = pa.schema([(names[name], _type(part, name, field)) for name, field in fields.items()])
+    shaped = [name for name, spec in part.pictures.items() if varies_in_size(spec)]
+    for name in shaped:
+        column = f"{names[name]}_shape"
+        while column in schema.names:
+            column += "_"
+        schema = schema.append(pa.field(column, _SHAPE))
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for group in part.groups():
-            columns = [
-                _column([record.get(name, "") for record in group], field, kind)
-                for (name, field), kind in zip(fields.items(), schema.types, strict=True)
-            ]
+            columns = []
+            for (name, field), kind in zip(fields.items(), schema.types, strict=False):
+                values = [record.get(name, "") for record in group]
+                part.require_floats(name, values)
+                if name in part.pictures:
+                    values = [None if value is None else value.ravel() for value in values]
+                columns.append(_column(values, field, kind))
+            for name in shaped:
+                shapes = [None if record[name] is None else record[name].shape for record in group]
+                columns.append(pa.array(shapes, _SHAPE))
             writer.write_table(pa.table(columns, schema=schema))
 
 
@@ -40,7 +57,7 @@ def _type(part: Part, name: str, field: dict[str, Any]) -> pa.DataType:
         return _TYPES.get(field["type"], pa.string())
     dtype = part.widened(name, np.zeros(0, field["dtype"]), np.int32).dtype
     kind = pa.from_numpy_dtype(np.float32 if dtype == np.float16 else dtype)
-    for _ in range(1 if field.get("role") == "codes" else len(field["shape"])):
+    for _ in range(1 if name in part.pictures else len(field["shape"])):
         kind = pa.list_(kind)
     return kind
 
@@ -50,8 +67,6 @@ def _column(values: list[Any], field: dict[str, Any], kind: pa.DataType) -> pa.A
         return pa.array(values, kind)
     if kind == pa.string():
         return pa.array([None if value is None else json_text(value) for value in values], kind)
-    if field.get("role") == "codes":
-        values = [None if value is None else value.ravel() for value in values]
     return _nested(values, kind)
 
 

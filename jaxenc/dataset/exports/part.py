@@ -1,6 +1,7 @@
 """What an export format is given: some records, and what the manifest says of their fields."""
 
 import dataclasses
+import functools
 import io
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxenc.dataset.checks import safe_names
+from jaxenc.errors import RequestError
 from jaxenc.format import records
+from jaxenc.format.specs import PICTURE_ROLES, Spec, specs_of
 from jaxenc.sources.sample import MASK_NAMES
 from jaxenc.storage.store import Store
 
@@ -32,23 +35,32 @@ class Part:
     def fields(self) -> dict[str, dict[str, Any]]:
         return self.manifest["fields"]  # type: ignore[no-any-return]
 
+    @functools.cached_property
+    def specs(self) -> dict[str, Spec]:
+        return specs_of(self.manifest)
+
+    @functools.cached_property
+    def pictures(self) -> dict[str, Spec]:
+        """The fields of codes, moments or pixels."""
+        return {name: spec for name, spec in self.specs.items() if spec.role in PICTURE_ROLES}
+
     @property
     def main_codes(self) -> str | None:
         """The field that a trainer takes for the picture. Pairs have none, and keep their names."""
-        names = [n for n, f in self.fields.items() if f.get("role") == "codes" and n != self.segmentation]
+        names = [name for name in self.pictures if name != self.segmentation]
         if len(names) == 1:
             return names[0]
         return next((name for name in ("video_codes", "image_codes") if name in names), None)
 
     @property
     def segmentation(self) -> str | None:
-        """The one mask, whether it was kept as class ids or encoded as a picture."""
-        names = [
+        """The one mask, whether it was kept as class ids or encoded as a picture. A float map is none."""
+        names = [name for name in self.pictures if name.removesuffix("_codes") in MASK_NAMES]
+        names += (
             name
             for name, field in self.fields.items()
-            if field.get("role") == "mask"
-            or (field.get("role") and name.removesuffix("_codes") in MASK_NAMES)
-        ]
+            if field.get("role") == "mask" and not field.get("dtype", "").startswith("float")
+        )
         return names[0] if len(names) == 1 else None
 
     @property
@@ -77,9 +89,18 @@ class Part:
 
     def widened(self, name: str, array: np.ndarray, dtype: type) -> np.ndarray:
         """Codes and class ids as the trainer's integer type; other arrays as they are."""
-        role = self.fields[name].get("role")
-        is_index = role == "mask" or (role == "codes" and self.manifest["model"]["kind"] == "vq")
-        return array.astype(dtype) if is_index else array
+        is_index = name in self.pictures and self.pictures[name].role == "codes"
+        is_mask = self.fields[name].get("role") == "mask" and np.can_cast(array.dtype, dtype)
+        return array.astype(dtype) if is_index or is_mask else array
+
+    def require_floats(self, name: str, values: list[Any]) -> None:
+        """A field of floats may also hold whole numbers too long for one."""
+        is_float = self.fields.get(name, {}).get("type") == "float"
+        if is_float and (whole := [value for value in values if isinstance(value, int)]):
+            raise RequestError(
+                f"{name} holds floats, and also {whole[0]}, which a column of floats would round; "
+                "--format=webdataset and --format=npy keep it"
+            )
 
     def groups(self) -> Iterator[list[dict[str, Any]]]:
         """The records, a few megabytes at a time."""
