@@ -1,25 +1,36 @@
-"""`training_batches`: the grain pipeline that a trainer wants from an encoded dataset."""
+"""`training_batches`: the grain pipeline that a trainer wants from encoded datasets."""
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 import grain
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenc.dataset.collate import Collate
+from jaxenc.dataset.bucket_stream import BucketStream, Split
+from jaxenc.dataset.buckets import Size
+from jaxenc.dataset.collate import BatchForm, Collate, stored_name
+from jaxenc.dataset.mixture import Mixture, checked_weights, require_alike
 from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import Dataset, open_dataset
+from jaxenc.dataset.slices import Records
 from jaxenc.errors import RequestError
+from jaxenc.format.specs import PICTURE_ROLES, specs_of
+from jaxenc.wording import counted
 
 _FOREVER = 2**62
 
+DatasetOrPath = Dataset | str | os.PathLike[str]
+
 
 def training_batches(
-    dataset: Dataset | str | os.PathLike[str],
+    dataset: DatasetOrPath | Sequence[DatasetOrPath],
     batch_size: int,
     *,
+    weights: Sequence[float] | None = None,
     fields: Sequence[str] | None = None,
     seed: int = 0,
     shuffle: bool = True,
@@ -29,63 +40,184 @@ def training_batches(
     host_count: int | None = None,
     flat: bool = False,
     lengths: Mapping[str, int] | None = None,
+    clip_start: Literal["first", "random"] | None = None,
     scale: ArrayLike | None = None,
     shift: ArrayLike | None = None,
+    caption_dropout: float = 0.0,
 ) -> grain.IterDataset:
     """Batches of `batch_size` records for this host, as dicts of NumPy arrays.
 
-    Codes are widened to int32. Where records have several views, one is drawn for all of a record's
-    fields. `NAME_moments` are sampled into `NAME_latents`, which is `(z - shift) * scale`. A field whose
-    length varies, or that some records lack, is padded with zeros, and `NAME_mask` is True where it is real.
-    Text, JSON and bytes come as object arrays. A batch depends on the arguments and its number alone, so
-    an iterator's state is that number; save it with `grain.checkpoint.CheckpointSave`.
+    A batch is from one dataset and one bucket, the same on every host at each step. Codes are widened to
+    int32. Where records have several views, one is drawn for all of a record's fields. `NAME_moments` are
+    sampled and normalised into `NAME_latents`. Text embeddings are padded as their model's pipeline pads
+    them. Any other field whose length varies, or that some records lack, is padded with zeros, and
+    `NAME_mask` is True where it is real. Text, JSON and bytes come as object arrays.
+
+    A batch depends on the arguments and its number alone, so an iterator's state is that number; save it
+    with `grain.checkpoint.CheckpointSave`.
 
     Args:
+        dataset: One, or a list of several that were made with the same tokenizer.
+        weights: Each dataset's share of the batches. By default an epoch has every record once.
         fields: The fields to load. By default all.
-        epochs: None repeats for ever.
-        drop_remainder: Gives every host the same number of whole batches, as collectives need.
+        epochs: None repeats for ever. With `weights`, it ends when one dataset would begin an epoch more.
+        drop_remainder: Gives every host the same number of whole batches, as collectives need. With buckets
+            or several datasets, an epoch then leaves out `count % (batch_size * host_count)` records of each
+            bucket, and the next epoch others. If False, a bucket's last batch is short, and may be empty.
         host_index: With `host_count`, which share of each epoch to take. By default JAX's process.
         flat: Codes as `[h * w]` rather than `[h, w]`.
-        lengths: By field, the length of the first axis that varies, or else of the first. A longer clip gives
-            a random run of that many frames, and another array its start. By default the dataset's longest.
-        scale: With `shift`, replaces the KL model's own.
+        lengths: By field, the length of the first axis that varies, or else of the first. A longer array
+            gives its start, and a longer clip see `clip_start`. By default the dataset's longest.
+        clip_start: Where the frames of a clip that `lengths` cuts begin. By default `random`, but `first`
+            for a causal model such as Wan, whose later latent frames are no clip on their own.
+        scale: With `shift`, replaces the model's own normalisation by `(z - shift) * scale`.
+        caption_dropout: The probability that a record gets the empty caption's embeddings, for
+            classifier-free guidance. `caption_dropped` says which did.
     """
-    dataset = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
+    datasets = _opened(dataset)
+    split = _split(batch_size, host_index, host_count, drop_remainder)
+    if epochs is not None and epochs < 0:
+        raise RequestError(f"epochs={epochs}: it must be at least 0")
+    if clip_start not in (None, "first", "random"):
+        raise RequestError(f"clip_start={clip_start!r}: choose 'first' or 'random'")
+    if not 0 <= caption_dropout <= 1:
+        raise RequestError(f"caption_dropout={caption_dropout}: a probability is from 0 to 1")
+    if weights is not None:
+        weights = checked_weights(weights, len(datasets))
+    form = BatchForm(
+        fields=[fields] if isinstance(fields, str) else fields,
+        flat=flat,
+        lengths=lengths or {},
+        scale=None if scale is None else np.asarray(scale, np.float32),
+        shift=None if shift is None else np.asarray(shift, np.float32),
+        clip_start=clip_start,
+        caption_dropout=caption_dropout,
+    )
+    collates = [Collate(one, _form_for(one, datasets, form)) for one in datasets]
+    require_alike(datasets, [collate.fields for collate in collates], scale is not None)
+    streams: list[_Stream] = []
+    if len(datasets) == 1 and not datasets[0].manifest.get("buckets"):
+        stream, count = _one_shape(datasets[0], split, int(seed) if shuffle else None, epochs)
+        streams, mixture = [stream], None
+    else:
+        counts = []
+        for number, one in enumerate(datasets):
+            bucketed = BucketStream(one, split, (int(seed), number) if shuffle else None)
+            if weights is None or weights[number]:
+                _check_filled(bucketed, one, split)
+            streams.append(bucketed)
+            counts.append(bucketed.batches_an_epoch)
+        mixture = Mixture(counts, weights, (int(seed), "datasets") if shuffle else None)
+        count = _FOREVER if epochs is None else mixture.length(epochs)
+    batch = _Batches(streams, collates, mixture, (int(seed) % 2**64, split.host_index))
+    # One thread: parsing holds the GIL, and a remote window must be read in order.
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+    return grain.MapDataset.range(count).map(batch).to_iter_dataset(options)
+
+
+class _Stream(Protocol):
+    def read(self, number: int) -> tuple[Size | None, list[dict[str, Any]]]:
+        """The bucket and the records of a batch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batches:
+    streams: list[_Stream]
+    collates: list[Collate]
+    mixture: Mixture | None
+    seed: tuple[int, int]
+
+    def __call__(self, step: int) -> dict[str, np.ndarray]:
+        dataset, number = self.mixture.at(int(step)) if self.mixture else (0, int(step))
+        size, records = self.streams[dataset].read(number)
+        return self.collates[dataset](records, size, np.random.default_rng([*self.seed, step]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneShape:
+    """Any records can share a batch, so a batch may run from one epoch into the next."""
+
+    stream: Stream
+    batch_size: int
+
+    def read(self, number: int) -> tuple[None, list[dict[str, Any]]]:
+        return None, self.stream.read(number * self.batch_size, self.batch_size)
+
+
+def _opened(given: Any) -> list[Dataset]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    if not listed:
+        raise RequestError("the list of datasets is empty")
+    datasets = []
+    for one in listed:
+        if not isinstance(one, Dataset | str | os.PathLike):
+            found = "a slice of one" if isinstance(one, Records) else f"a {type(one).__name__}"
+            raise RequestError(f"training_batches takes whole datasets or their paths, not {found}")
+        datasets.append(one if isinstance(one, Dataset) else open_dataset(one))
+        if not len(datasets[-1]):
+            raise RequestError(f"the dataset holds no records: {datasets[-1]._store.url}")
+    return datasets
+
+
+def _split(batch_size: int, host_index: int | None, host_count: int | None, drop_remainder: bool) -> Split:
     if (host_index is None) != (host_count is None):
         raise RequestError("give both host_index and host_count, or neither")
     if host_index is None or host_count is None:
         import jax
 
         host_index, host_count = jax.process_index(), jax.process_count()
-    if batch_size < 1 or not 0 <= host_index < host_count or (epochs is not None and epochs < 0):
-        raise RequestError("batch_size must be positive, epochs at least 0, and 0 <= host_index < host_count")
+    if batch_size < 1 or not 0 <= host_index < host_count:
+        raise RequestError("batch_size must be positive, and 0 <= host_index < host_count")
+    return Split(int(batch_size), int(host_index), int(host_count), drop_remainder)
+
+
+def _form_for(dataset: Dataset, datasets: list[Dataset], form: BatchForm) -> BatchForm:
+    """Without the lengths of other datasets' fields, or their pictures if this one has some of its own."""
+
+    def is_elsewhere(name: str) -> bool:
+        here = stored_name(name, dataset.manifest)
+        return not here and any(stored_name(name, other.manifest) for other in datasets)
+
+    def is_picture(name: str, within: Dataset) -> bool:
+        spec = specs_of(within.manifest).get(stored_name(name, within.manifest) or "")
+        return spec is not None and spec.role in PICTURE_ROLES
+
+    fields = None if form.fields is None else list(form.fields)
+    if fields and any(is_picture(name, dataset) for name in fields):
+        fields = [n for n in fields if not (is_elsewhere(n) and any(is_picture(n, d) for d in datasets))]
+    lengths = {name: length for name, length in form.lengths.items() if not is_elsewhere(name)}
+    return dataclasses.replace(form, fields=fields, lengths=lengths)
+
+
+def _one_shape(dataset: Dataset, split: Split, seed: int | None, epochs: int | None) -> tuple[_Stream, int]:
+    """The stream, and its count of batches. Without a seed, the records keep their order."""
+    batch_size, host_index, host_count, drop_remainder = split
     start, stop = (len(dataset) * host // host_count for host in (host_index, host_index + 1))
     share = len(dataset) // host_count if drop_remainder else stop - start
-    if not len(dataset):
-        raise RequestError("the dataset holds no records")
     if not share and (drop_remainder or epochs is None):
-        raise RequestError(f"{len(dataset)} records are too few for {host_count} hosts")
+        raise RequestError(
+            f"the dataset has {counted(len(dataset), 'record')}: too few for {host_count} hosts"
+        )
     total = _FOREVER if epochs is None else epochs * share
     count = total // batch_size if drop_remainder else -(-total // batch_size)
     if total and not count:
         raise RequestError(
             f"this host's {total} records don't fill a batch of {batch_size}; pass drop_remainder=False"
         )
-    collate = Collate(dataset.manifest, fields, flat, lengths or {}, scale, shift)
-    stream = Stream(dataset, Shuffle(dataset, seed, start, stop) if shuffle else None, start, share, total)
-    batch = _Batches(stream, collate, batch_size, (int(seed) % 2**64, host_index))
-    # One thread: parsing holds the GIL, and a remote window must be read in order.
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-    return grain.MapDataset.range(count).map(batch).to_iter_dataset(options)
+    order = None if seed is None else Shuffle(dataset, seed, start, stop)
+    return _OneShape(Stream(dataset, order, start, share, total), batch_size), count
 
 
-@dataclasses.dataclass(frozen=True)
-class _Batches:
-    stream: Stream
-    collate: Collate
-    size: int
-    seed: tuple[int, int]
-
-    def __call__(self, number: int) -> dict[str, np.ndarray]:
-        records = self.stream.read(int(number) * self.size, self.size)
-        return self.collate(records, np.random.default_rng([*self.seed, number]))
+def _check_filled(stream: BucketStream, dataset: Dataset, split: Split) -> None:
+    step = f"a batch of {split.batch_size} on {counted(split.host_count, 'host')}"
+    remedy = "pass a smaller batch_size or drop_remainder=False"
+    if not stream.batches_an_epoch:
+        raise RequestError(
+            f"{dataset._store.url} has too few records of any one shape to fill {step}; {remedy}"
+        )
+    if stream.unfilled:
+        warnings.warn(
+            f"{dataset._store.url}: no epoch has the {counted(sum(stream.unfilled), 'record')} in "
+            f"{counted(len(stream.unfilled), 'bucket')} too small to fill {step}; {remedy}",
+            stacklevel=3,
+        )

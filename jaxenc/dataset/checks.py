@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxenc.errors import RequestError
+from jaxenc.format.specs import specs_of
 from jaxenc.job.status import read_dataset
+from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 from jaxenc.wording import counted
 
 _SHARD = re.compile(r"jaxenc-train\.array_record-\d+-of-\d+")
 _SKIPS = re.compile(r"skipped/\d+-[0-9a-f]+\.jsonl")
+_CONSTANT = re.compile(r"constants/[\w-]+\.npy")
 _COUNTS = ("written", "filtered", "skipped")
 _NAME_LENGTH = 48  # Characters, of up to four bytes each, in a file name of at most 255.
 
@@ -44,9 +47,16 @@ def _fault(dataset: dict[str, Any]) -> str | None:
             return f"names the skip list {shard['skips']!r}"
         numbers += (shard[name] for name in (*_COUNTS, "unit", "read", "bytes"))
     numbers += (field["count"] for field in dataset["fields"].values())
+    for constant in dataset.get("constants", {}).values():
+        if not _CONSTANT.fullmatch(constant["file"]):
+            return f"names the constant {constant['file']!r}"
+    buckets = dataset.get("buckets") or []
+    numbers += (number for bucket in buckets for number in (bucket["count"], *bucket["size"]))
     if dataset["job"] and dataset["job"]["command"] == "encode":
         model = dataset["model"]
-        numbers += (model["stride"], *model["frame_shape"], *model["view_shape"])
+        sides = [side for side in model["frame_shape"] if side is not None or not buckets]
+        numbers += (model["stride"], *sides, *model["view_shape"])
+        specs_of(dataset)
     wrong = [number for number in numbers if not isinstance(number, int) or number < 0]
     return f"has {wrong[0]!r} for a number" if wrong else None
 
@@ -60,6 +70,21 @@ def _missing_shards(listed: list[dict[str, Any]]) -> str | None:
         if int(number) != position:
             return f"lists {shard['file']} in place of shard {position}"
     return None
+
+
+def trusted_model(name: str) -> str:
+    """A manifest may name a preset, a Hub id, or a file or folder here. It may not choose a server."""
+    from jaxenc.models.presets import preset_at
+
+    again = "as the model (--model on the command line)"
+    if "://" in name.removeprefix("hf://") or locations.scheme(name) == "pipe":
+        if preset_at(name) is None:
+            raise RequestError(f"the codes were made with {name}; if you trust that address, give it {again}")
+        return name
+    path = os.path.expanduser(name)
+    if (os.path.isabs(path) or os.path.lexists(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise RequestError(f"the codes were made with {name}, which isn't here; give its new place {again}")
+    return name
 
 
 def safe_names(names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

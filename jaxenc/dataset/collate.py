@@ -1,118 +1,183 @@
-"""A list of records to one batch of arrays, whose names and shapes are the same for every batch."""
+"""A list of records to one batch of arrays. All batches of a bucket have the same names and shapes."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxenc.dataset.buckets import Size
+from jaxenc.dataset.reader import Dataset
+from jaxenc.dataset.shapes import flattened, for_bucket, without_axis
 from jaxenc.errors import RequestError
+from jaxenc.format import normalization
+from jaxenc.format.specs import PICTURE_ROLES, TIME, TOKEN, VIEW, Spec, specs_of
 
 _SCALARS = {"int": np.int64, "float": np.float32, "bool": np.bool_}
 
 
-class Collate:
-    """See `training_batches` for the arguments."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchForm:
+    """What a batch holds. See `training_batches`."""
 
-    def __init__(
-        self,
-        manifest: dict[str, Any],
-        names: Sequence[str] | None,
-        flat: bool,
-        lengths: Mapping[str, int],
-        scale: ArrayLike | None,
-        shift: ArrayLike | None,
-    ) -> None:
-        self._model, self._flat, self._known = manifest["model"], flat, manifest["fields"]
-        chosen = self._known if names is None else [names] if isinstance(names, str) else names
-        self._fields = {name: self._known[name] for name in map(self._stored_name, chosen)}
-        self._optional = {
-            name for name, field in self._fields.items() if field["count"] < manifest["written"]
+    fields: Sequence[str] | None
+    flat: bool
+    lengths: Mapping[str, int]
+    scale: ArrayLike | None
+    shift: ArrayLike | None
+    clip_start: Literal["first", "random"] | None
+    caption_dropout: float
+
+
+def stored_name(name: str, manifest: dict[str, Any]) -> str | None:
+    """A field may be asked for by its name in the batch. None if the dataset lacks it."""
+    candidates = (name, name.removesuffix("_latents") + "_moments")
+    return next((stored for stored in candidates if stored in manifest["fields"]), None)
+
+
+class Collate:
+    def __init__(self, dataset: Dataset, form: BatchForm) -> None:
+        manifest = dataset.manifest
+        self._form, self._model, known = form, manifest["model"], manifest["fields"]
+        names = known if form.fields is None else [_required(name, manifest) for name in form.fields]
+        self.fields = {name: known[name] for name in names}
+        self._optional = {name for name in names if known[name]["count"] < manifest["written"]}
+        stored = specs_of(manifest)
+        self._specs = {name: without_axis(spec, VIEW) for name, spec in stored.items()}
+        self._largest = {
+            name: without_axis(spec._replace(shape=tuple(known[name]["largest"])), VIEW).shape
+            for name, spec in stored.items()
         }
-        self._lengths = {self._stored_name(name): length for name, length in lengths.items()}
+        self._with_views = {name for name, spec in stored.items() if VIEW in spec.axes}
+        if self._model["view_shape"]:  # Masks of several dtypes have a role, but no one spec.
+            self._with_views |= {name for name in names if "role" in known[name] and name not in stored}
+        self._lengths = {_required(name, manifest): length for name, length in form.lengths.items()}
         for name, length in self._lengths.items():
-            field = self._known[name]
-            if length < 1 or not field.get("shape") or ("role" in field and not self._is_clip(field)):
+            if length < 1 or not _has_length(self._specs.get(name)):
                 raise RequestError(f"lengths[{name!r}] must be positive, and for a clip or an array")
-        self._scale: Any = self._model["scale"] if scale is None else np.asarray(scale, np.float32)
-        self._shift: Any = self._model["shift"] or 0.0 if shift is None else np.asarray(shift, np.float32)
-        if self._scale is None and any(map(self._is_moments, self._fields.values())):
+        self._unmasked: set[str] = set()
+        if manifest.get("text_model"):
+            self._follow_text_model(manifest["text_model"])
+        self._empty_caption = self._load_empty_caption(dataset) if form.caption_dropout else {}
+        self._random_runs = form.clip_start == "random" or not (form.clip_start or self._model.get("causal"))
+        self._normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
+        if not self._normalization.is_known and self._with_role("moments"):
             raise RequestError(
                 f"the files of {self._model['name']} give no scale for latents; pass scale= (1.0 for none)"
             )
 
-    def _stored_name(self, name: str) -> str:
-        """A field may be asked for by its name in the batch."""
-        for stored in (name, name.removesuffix("_latents") + "_moments"):
-            if stored in self._known:
-                return stored
-        raise RequestError(f"the dataset has no field {name!r}, only {', '.join(self._known)}")
+    def _with_role(self, role: str) -> list[str]:
+        return [name for name in self.fields if name in self._specs and self._specs[name].role == role]
 
-    def _is_moments(self, field: dict[str, Any]) -> bool:
-        return field.get("role") == "codes" and self._model["kind"] == "kl"
+    def _follow_text_model(self, text_model: dict[str, Any]) -> None:
+        """Pads as the model's pipeline does. One of its outputs has tokens, whatever it was renamed to."""
+        padding = next((field for field in text_model["fields"].values() if field["length"]), None)
+        for name in self._with_role("embedding"):
+            if padding is None or TOKEN not in self._specs[name].axes:
+                continue
+            if not padding["pads_with_zeros"] and self._lengths.get(name, 0) > padding["length"]:
+                raise RequestError(
+                    f"lengths[{name!r}] can't be over {padding['length']}: this model doesn't pad with zeros"
+                )
+            self._lengths.setdefault(name, padding["length"])
+            if not padding["needs_mask"] and name not in self._optional:
+                self._unmasked.add(name)
 
-    def _is_clip(self, field: dict[str, Any]) -> bool:
-        still = len(self._model["view_shape"]) + len(self._model["frame_shape"])
-        return field.get("role") == "codes" and len(field["shape"]) > still
+    def _load_empty_caption(self, dataset: Dataset) -> dict[str, np.ndarray]:
+        names = [name for name in self._with_role("embedding") if name in dataset.constants]
+        if not names:
+            remedy = "add them to fields" if dataset.constants else "encode it with --text_model"
+            raise RequestError(f"caption_dropout needs the text embeddings of {dataset._store.url}; {remedy}")
+        return {name: dataset.constants[name] for name in names}
 
-    def __call__(self, records: list[dict[str, Any]], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def __call__(
+        self, records: list[dict[str, Any]], size: Size | None, rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """`size` is the bucket's."""
         # One draw serves all the fields of a record, so that pairs and masks stay aligned.
         views = rng.integers(self._model["view_shape"] or 1, size=len(records))
         starts = rng.random(len(records))
         batch = {}
+        if self._empty_caption:  # With a generator of its own, so that the rest of the batch is the same.
+            dropped = rng.spawn(1)[0].random(len(records)) < self._form.caption_dropout
+            records = [
+                r | self._empty_caption if drop else r for r, drop in zip(records, dropped, strict=True)
+            ]
+            batch[self._unused("caption_dropped")] = dropped
         array: np.ndarray
-        for name, field in self._fields.items():
+        for name, field in self.fields.items():
             values = [record[name] for record in records]
-            mask = np.array([value is not None for value in values]) if name in self._optional else None
-            if "role" in field and self._model["view_shape"]:
+            mask = np.array([value is not None for value in values], bool) if name in self._optional else None
+            if name in self._with_views:
                 values = [v if v is None else v[view] for v, view in zip(values, views, strict=True)]
             if field["type"] in _SCALARS:
                 array = np.array([value or 0 for value in values], _SCALARS[field["type"]])
             elif field["type"] != "tensor":
                 array, mask = np.fromiter(values, object, len(values)), None
             else:
-                array, mask = self._stack(name, field, values, starts, mask)
-                if field.get("role") == "codes":
-                    name, array = self._for_training(name, array, mask, rng)
+                spec = for_bucket(self._specs[name], size, self._model["stride"])
+                array, mask = self._stack(name, spec, values, starts, mask)
+                if spec.role == "moments":
+                    name = self._unused(f"{name.removesuffix('_moments')}_latents")
+                    array = self._latents(array, spec, mask, rng)
+                elif spec.role in PICTURE_ROLES:
+                    array = self._laid_out(array.astype(np.int32) if spec.role == "codes" else array, spec)
             batch[name] = array
-            if mask is not None:
+            if mask is not None and name not in self._unmasked:
                 batch[self._unused(f"{name}_mask")] = mask
         return batch
 
     def _unused(self, name: str) -> str:
-        return self._unused(f"{name}_") if name in self._fields else name
+        return self._unused(f"{name}_") if name in self.fields else name
 
     def _stack(
-        self, name: str, field: dict[str, Any], values: list[Any], starts: np.ndarray, present: Any
+        self, name: str, spec: Spec, values: list[Any], starts: np.ndarray, present: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The mask runs along the first axis that varies. If none does, it says who has the field."""
-        view_axes = len(self._model["view_shape"]) if "role" in field else 0
-        shape, largest = field["shape"][view_axes:], field["largest"][view_axes:]
-        if None not in shape and name not in self._lengths:
-            blank = None if present is None else np.zeros(shape, field["dtype"])
-            return np.array([blank if value is None else value for value in values]), present
-        axis, is_clip = shape.index(None) if None in shape else 0, self._is_clip(field)
-        length = largest[axis] = self._lengths.get(name, largest[axis])
-        array, mask = np.zeros((len(values), *largest), field["dtype"]), np.zeros((len(values), length), bool)
+        if None not in spec.shape and name not in self._lengths:
+            blank = None if present is None else np.zeros(spec.shape, spec.dtype)
+            array = np.array([blank if value is None else value for value in values], spec.dtype)
+            return array.reshape(len(values), *spec.shape), present
+        shape = [
+            most if side is None else side for side, most in zip(spec.shape, self._largest[name], strict=True)
+        ]
+        axis = spec.shape.index(None) if None in spec.shape else 0
+        length = shape[axis] = self._lengths.get(name, shape[axis])
+        is_run = self._random_runs and spec.axes[axis] == TIME
+        array, mask = np.zeros((len(values), *shape), spec.dtype), np.zeros((len(values), length), bool)
         for row, value in enumerate(values):
             if value is not None:
-                first = int(starts[row] * (max(0, len(value) - length) + 1)) if is_clip else 0
+                first = int(starts[row] * (max(0, value.shape[axis] - length) + 1)) if is_run else 0
                 value = value[(slice(None),) * axis + (slice(first, first + length),)]
                 array[row][tuple(map(slice, value.shape))] = value
                 mask[row, : value.shape[axis]] = True
         return array, mask
 
-    def _for_training(
-        self, name: str, array: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator
-    ) -> tuple[str, np.ndarray]:
-        if self._flat:
-            grid = array.ndim - len(self._model["frame_shape"])
-            array = array.reshape(*array.shape[:grid], -1, *array.shape[grid + 2 :])
-        if self._model["kind"] != "kl":
-            return name, array.astype(np.int32) if self._model["kind"] == "vq" else array
-        mean, log_variance = np.split(array, 2, axis=-1)
-        noise = rng.standard_normal(mean.shape, np.float32)
-        latents = (mean + np.exp(0.5 * np.clip(log_variance, -30, 20)) * noise - self._shift) * self._scale
+    def _laid_out(self, array: np.ndarray, spec: Spec) -> np.ndarray:
+        return flattened(array, spec) if self._form.flat else array
+
+    def _latents(
+        self, moments: np.ndarray, spec: Spec, mask: np.ndarray | None, rng: np.random.Generator
+    ) -> np.ndarray:
+        noise = rng.standard_normal((*moments.shape[:-1], moments.shape[-1] // 2), np.float32)
+        latents = normalization.sample(moments, noise)
+        if self._normalization.scale is None:  # Statistics may go by the place in the grid.
+            latents = self._laid_out(self._normalization.apply(latents), spec)
+        else:  # A caller's arrays are shaped like the batch.
+            latents = self._normalization.apply(self._laid_out(latents, spec))
         if mask is not None:
             latents[~mask] = 0
-        return self._unused(f"{name.removesuffix('_moments')}_latents"), latents
+        return np.asarray(latents)
+
+
+def _required(name: str, manifest: dict[str, Any]) -> str:
+    if (stored := stored_name(name, manifest)) is None:
+        raise RequestError(f"the dataset has no field {name!r}, only {', '.join(manifest['fields'])}")
+    return stored
+
+
+def _has_length(spec: Spec | None) -> bool:
+    if spec is None or not spec.shape:
+        return False
+    return spec.axes[0] in (TIME, TOKEN) or spec.role in ("array", "feature")

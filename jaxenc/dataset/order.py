@@ -16,17 +16,22 @@ _READ_AHEAD_BYTES = 128 << 20
 _RECORDS_AN_OPENING = 32
 
 
+def random_keys(count: int, *salt: object) -> np.ndarray:
+    """`count` uint64 values that depend on the salt alone."""
+    return np.frombuffer(hashlib.shake_128(repr(salt).encode()).digest(8 * count), "<u8")
+
+
 def permuted(position: int, count: int, *salt: object) -> int:
     """A permutation of `range(count)` for each salt. No library's next version can change it."""
-    return _block(position // _BLOCK, count, salt)[position % _BLOCK]
+    return int(_block(position // _BLOCK, count, salt).item(position % _BLOCK))
 
 
-@functools.lru_cache(16)
-def _block(number: int, count: int, salt: tuple[object, ...]) -> list[int]:
-    keys = np.frombuffer(hashlib.shake_128(repr(salt).encode()).digest(8 * _ROUNDS), "<u8")
+@functools.lru_cache(256)
+def _block(number: int, count: int, salt: tuple[object, ...]) -> np.ndarray:
+    keys = random_keys(_ROUNDS, *salt)
     values = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, count), dtype=np.uint64)
     if count <= _BLOCK:
-        return list(np.argsort(_mixed(values + keys[0])).tolist())
+        return np.argsort(_mixed(values + keys[0]))
     # A Feistel network permutes a power of four; a value that lands past the end goes round again.
     half = ((count - 1).bit_length() + 1) // 2
     low, outside = (1 << half) - 1, np.arange(len(values))
@@ -36,7 +41,7 @@ def _block(number: int, count: int, salt: tuple[object, ...]) -> list[int]:
             left, right = right, left ^ (_mixed(right + key) & low)
         values[outside] = left << half | right
         outside = outside[values[outside] >= count]
-    return list(values.tolist())
+    return values
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
@@ -80,20 +85,24 @@ class Shuffle:
         return layout
 
 
-class Stream:
-    """One reader's records, epoch after epoch: `share` of each, from the position `start` on.
+def read_ahead(dataset: Dataset) -> int:
+    """How many records of a shuffled order to read at once, shard by shard. Usually 0.
 
-    Opening a shard costs as much as reading 20 records. So where a shuffled dataset has more shards
-    than may stay open, a long run of the stream is read at once, shard by shard.
+    Opening a shard costs as much as reading 20 records, which matters if there are more than may stay open.
     """
+    listed = dataset.manifest["shards"]
+    if dataset._window or len(listed) <= dataset._most_open:
+        return 0
+    return min(_RECORDS_AN_OPENING * len(listed), _READ_AHEAD_BYTES // dataset._record_bytes)
+
+
+class Stream:
+    """One reader's records, epoch after epoch: `share` of each, from the position `start` on."""
 
     def __init__(self, dataset: Dataset, order: Shuffle | None, start: int, share: int, total: int) -> None:
         self._dataset, self._order = dataset, order
         self._start, self._share, self._total = start, share, total
-        listed = dataset.manifest["shards"]
-        fitting = _READ_AHEAD_BYTES * len(dataset) // (sum(shard["bytes"] for shard in listed) or 1)
-        crowded = order and not dataset._window and len(listed) > dataset._most_open
-        self._ahead = min(_RECORDS_AN_OPENING * len(listed), fitting, share) if crowded else 0
+        self._ahead = min(read_ahead(dataset), share) if order else 0
         self._held: tuple[int, list[bytes]] = (0, [])
 
     def read(self, first: int, count: int) -> list[dict[str, Any]]:

@@ -3,26 +3,33 @@
 import bisect
 import collections
 import contextlib
-import dataclasses
+import functools
+import io
 import itertools
 import operator
 import os
 import resource
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
-from jaxenc.dataset.checks import checked_dataset
-from jaxenc.errors import RequestError, UnitError
+import numpy as np
+
+from jaxenc.dataset.checks import checked_dataset, trusted_model
+from jaxenc.dataset.slices import Records
+from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format import records, shards
-from jaxenc.storage import locations, streams
-from jaxenc.storage.store import Store
+from jaxenc.format.index import ROW, key_hash, read_index
+from jaxenc.storage import streams
+from jaxenc.storage.store import Store, checksum
 
 if TYPE_CHECKING:
     from jaxenc.models.tokenizer import Tokenizer
 
 _INDEXED_RECORDS = 8_000_000  # An open shard holds its index in memory.
+_REMEMBERED_KEYS = 8_000_000  # At 8 bytes each. Every search reads the rest again.
 _WINDOW_BYTES = 1 << 30
+_VERIFY = "`jaxenc verify` checks the whole dataset"
 
 
 def open_dataset(path: str | os.PathLike[str], *, allow_unfinished: bool = False) -> "Dataset":
@@ -50,6 +57,7 @@ def describe_unfinished(url: str, manifest: dict[str, Any]) -> str:
 class Dataset:
     """A sequence of records, each a dict. It is a grain data source, and a map-style PyTorch dataset.
 
+    `dataset[3]` is a record, `dataset[2:5]` a sequence of them, and `dataset["cat"]` the one with that key.
     Every record has every field: absent text is `""`, and anything else absent is None.
     It may be shared by threads, pickled and forked.
     """
@@ -65,6 +73,9 @@ class Dataset:
         largest = max((shard["bytes"] for shard in manifest["shards"]), default=0)
         self._window = None if store.is_local else min(max(4, _WINDOW_BYTES // (largest or 1)), 32)
         """How many remote shards are mixed at a time. Each open one is a whole copy on local disk."""
+        self._record_bytes = max(1, sum(shard["bytes"] for shard in manifest["shards"]) // (len(self) or 1))
+        """On average."""
+        self._key_hashes: dict[int, np.ndarray] = {}
         self._forget_files()
 
     def _forget_files(self) -> None:
@@ -87,7 +98,22 @@ class Dataset:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    @overload
+    def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Records": ...
+
+    def __getitem__(self, index: SupportsIndex | str | slice) -> "dict[str, Any] | Records":
+        if isinstance(index, slice):
+            return Records(self, range(len(self))[index])
+        if isinstance(index, str):
+            numbers = self._numbers_of(index)
+            if len(numbers) > 1:
+                raise KeyError(f"{len(numbers):,} records have the key {index!r}; find() gives them all")
+            if not numbers:
+                raise KeyError(f"no record has the key {index!r}")
+            index = numbers[0]
         index, count = operator.index(index), self._starts[-1]
         if not -count <= index < count:
             raise IndexError(f"there is no record {index}: the dataset has {count}")
@@ -96,13 +122,29 @@ class Dataset:
         return self._parse(self._read(number, [index - self._starts[number]])[0])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for number, shard in enumerate(self.manifest["shards"]):
-            try:
-                with self._local_path(number) as path:
-                    for stored in shards.read_all(path, shard["written"]):
-                        yield self._parse(_whole(stored))
-            except (UnitError, FileNotFoundError) as error:
-                raise self._damaged(number, error) from None
+        for number in range(len(self.manifest["shards"])):
+            yield from self._read_shard(number)
+
+    def __contains__(self, key: object) -> bool:
+        """Whether a record has this key."""
+        return bool(self._numbers_of(key)) if isinstance(key, str) else any(one == key for one in self)
+
+    def find(self, key: str) -> list[dict[str, Any]]:
+        """Every record with this key, in order: keys may repeat."""
+        if not isinstance(key, str):
+            raise TypeError(f"a key is text, not {type(key).__name__}")
+        return [self[number] for number in self._numbers_of(key)]
+
+    @functools.cached_property
+    def constants(self) -> dict[str, np.ndarray]:
+        """By field, what a text model gives for the empty caption."""
+        found = {}
+        for name, entry in self.manifest.get("constants", {}).items():
+            data = self._store.read(entry["file"])
+            if data is None or checksum(io.BytesIO(data)) != entry["xxh128"]:
+                raise OSError(f"{self._store.path(entry['file'])} is missing or damaged. {_VERIFY}")
+            found[name] = np.load(io.BytesIO(data), allow_pickle=False)
+        return found
 
     def tokenizer(
         self, model: str | os.PathLike[str] | None = None, *, config: str | None = None
@@ -116,21 +158,53 @@ class Dataset:
         if config is None and os.path.isabs(made["config"] or "") and "://" not in made["config"]:
             config = made["config"] if os.path.isfile(made["config"]) else None
         tokenizer = load_tokenizer(
-            model or _trusted(made["name"]), made["pixel_range"], made["precision"], config=config
+            model or trusted_model(made["name"]), made["pixel_range"], made["precision"], config=config
         )
         if tokenizer.weights_hash != made["weights_hash"]:
             raise RequestError(
                 f"{tokenizer.name} isn't the model that made {self._store.url}: its weights' hash is "
                 f"{tokenizer.weights_hash[:12]}, not {made['weights_hash'][:12]}"
             )
-        if made["scale"] is None:
-            return tokenizer
-        return dataclasses.replace(tokenizer, scale=made["scale"], shift=made["shift"])
+        return tokenizer.normalized_as(made)
+
+    def _numbers_of(self, key: str) -> list[int]:
+        wanted = np.uint64(key_hash(key))
+        found: list[int] = []
+        for number, first in enumerate(self._starts[:-1]):
+            hashes = self._key_hashes.get(number)
+            if hashes is None:
+                hashes = self._hash_keys(number)
+                if self._starts[number + 1] <= _REMEMBERED_KEYS:
+                    self._key_hashes[number] = hashes
+            found += (first + np.flatnonzero(hashes == wanted)).tolist()
+        return [number for number in found if self[number]["key"] == key]  # Hashes may collide.
+
+    def _hash_keys(self, number: int) -> np.ndarray:
+        if self.manifest["shards"][number].get("index"):
+            return self._index(number)["key"].copy()
+        return np.fromiter((key_hash(record["key"]) for record in self._read_shard(number)), np.uint64)
+
+    def _index(self, number: int) -> np.ndarray:
+        shard = self.manifest["shards"][number]
+        if not shard["written"]:
+            return np.zeros(0, ROW)
+        rows = read_index(self._store, shard["index"])
+        if rows.dtype != ROW or rows.shape != (shard["written"],):
+            raise OSError(f"{self._store.path(shard['index'])} isn't the index of {shard['file']}. {_VERIFY}")
+        return rows
+
+    def _read_shard(self, number: int) -> Iterator[dict[str, Any]]:
+        try:
+            with self._local_path(number) as path:
+                for stored in shards.read_all(path, self.manifest["shards"][number]["written"]):
+                    yield self._parse(_whole(stored))
+        except (UnitError, FileNotFoundError) as error:
+            raise self._unreadable(number, error) from None
 
     def _parse(self, stored: bytes) -> dict[str, Any]:
         record: dict[str, Any] = self._absent | records.parse(stored)
-        for name in self._floats:  # JSON's 1 beside its 0.5.
-            if type(record[name]) is int:
+        for name in self._floats:  # JSON's 1 beside its 0.5. An id that a float would round stays an int.
+            if type(record[name]) is int and float(record[name]) == record[name]:
                 record[name] = float(record[name])
         return record
 
@@ -156,7 +230,7 @@ class Dataset:
                 return [_whole(reader.read([row])[0]) for row in rows]
             except (UnitError, RuntimeError, FileNotFoundError) as error:
                 self._readers.pop(number, None)  # After a failure it would fail for sound records too.
-                raise self._damaged(number, error) from None
+                raise self._unreadable(number, error) from None
 
     def _reader(self, number: int) -> Any:
         if number not in self._readers:
@@ -170,10 +244,12 @@ class Dataset:
     def _local_path(self, number: int) -> contextlib.AbstractContextManager[str]:
         return streams.local_path(self._store.path(self.manifest["shards"][number]["file"]), streams.Access())
 
-    def _damaged(self, number: int, error: Exception) -> OSError:
+    def _unreadable(self, number: int, error: Exception) -> OSError:
+        if isinstance(error, StorageError):  # It says nothing of the shard, and names the file itself.
+            return OSError(str(error))
         path = self._store.path(self.manifest["shards"][number]["file"])
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-        return OSError(f"{path}: {cause}. `jaxenc verify` checks the whole dataset")
+        return OSError(f"{path}: {cause}. {_VERIFY}")
 
 
 def _whole(stored: bytes) -> bytes:
@@ -181,18 +257,3 @@ def _whole(stored: bytes) -> bytes:
     if not stored:
         raise UnitError("the file was cut short while it was open")
     return stored
-
-
-def _trusted(name: str) -> str:
-    """A manifest may name a preset, a Hub id, or a file or folder here. It may not choose a server."""
-    from jaxenc.models.presets import preset_at
-
-    again = "as the model (--model on the command line)"
-    if "://" in name.removeprefix("hf://") or locations.scheme(name) == "pipe":
-        if preset_at(name) is None:
-            raise RequestError(f"the codes were made with {name}; if you trust that address, give it {again}")
-        return name
-    path = os.path.expanduser(name)
-    if (os.path.isabs(path) or os.path.lexists(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise RequestError(f"the codes were made with {name}, which isn't here; give its new place {again}")
-    return name

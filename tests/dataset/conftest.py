@@ -1,15 +1,19 @@
 """Small encoded datasets, made once. Tests that damage one copy it first."""
 
 import json
+import socket
 import sys
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from gcp_storage_emulator.server import create_server
 from making import ROOT, clip, noise, npy, png, saved, tar_bytes, write
 
 from jaxenc.cli.main import main
+from jaxenc.storage import locations
 
 sys.path.insert(0, str(ROOT / "tests" / "models"))
 
@@ -98,3 +102,20 @@ def numbered(tmp_path_factory):
     """120 records in 12 shards, sorted by label. A key ends in its record's number."""
     files = {f"{n // 30}/{n:04d}.png": png(n, 2, 2) for n in range(120)}
     return _encoded(tmp_path_factory, files, "--model=pixels", "--resolution=2", "--shard_size=10")
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    server = create_server("127.0.0.1", port, in_memory=True)
+    server.start()
+    for name in ("STORAGE_EMULATOR_HOST", "CLOUD_STORAGE_EMULATOR_ENDPOINT"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
+    system = locations.filesystem("gs://any")[0]
+    system.mkdir("bucket")
+    yield system
+    server.stop()

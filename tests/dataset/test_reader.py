@@ -14,10 +14,14 @@ import grain
 import numpy as np
 import psutil
 import pytest
-from making import assert_same_records, column, noise, serve, write_shards
+from made_up import write_dataset
+from making import ROOT, assert_same_records, column, noise, serve, write_shards
 
 import jaxenc
+from jaxenc.dataset import reader
+from jaxenc.errors import StorageError
 from jaxenc.format import shards
+from jaxenc.format.index import key_hash
 
 
 def altered(source, target, change):
@@ -41,6 +45,50 @@ def test_any_record_can_be_read_in_any_order(numbered):
             dataset[index]
     assert_same_records(dataset, [dataset[index] for index in range(120)])
     assert_same_records(grain.MapDataset.source(dataset)[5:7], [dataset[5], dataset[6]])
+
+
+def test_a_slice_is_a_sequence_of_records(numbered):
+    dataset = jaxenc.open_dataset(numbered)
+    keys = column(dataset, "key")
+    for part in (slice(8, 13), slice(None, None, -50), slice(-2, 999), slice(5, 2)):
+        assert (column(dataset[part], "key"), len(dataset[part])) == (keys[part], len(keys[part]))
+    assert dataset[10:][::2][-1]["key"] == keys[118]
+    assert_same_records(grain.MapDataset.source(dataset[5:7]), [dataset[5], dataset[6]])
+    with pytest.raises(ValueError, match="not a slice"):
+        jaxenc.training_batches(dataset[:100], 2)
+
+
+def test_keys_are_found_through_the_index_and_may_repeat(tmp_path, monkeypatch):
+    rows = [{"key": key, "n": n} for n, key in enumerate(["a", "same", "b", "c", "d", "same", "é", "3"])]
+    path = write_dataset(tmp_path / "codes", rows, 2, {})
+    (path / shards.shard_name(1, 4)).unlink()  # It holds none of the keys below, so it is never opened.
+    monkeypatch.setattr(reader, "_REMEMBERED_KEYS", 4)
+    dataset = jaxenc.open_dataset(path)
+    assert (dataset.find("same"), dataset.find("e")) == ([rows[1], rows[5]], [])
+    assert (dataset["é"], dataset["3"], "a" in dataset, "e" in dataset) == (rows[6], rows[7], True, False)
+    assert len(dataset._key_hashes) == 2
+    for key, cause in (("same", "2 records have the key"), ("e", "no record has the key")):
+        with pytest.raises(KeyError, match=cause):
+            dataset[key]
+    monkeypatch.setattr(reader, "key_hash", lambda key: key_hash("a"))
+    assert dataset.find("collides with a") == []
+
+
+def test_keys_are_found_in_a_dataset_without_an_index():
+    dataset = jaxenc.open_dataset(ROOT / "tests/stored/format_1/finished")
+    assert_same_records([dataset[record["key"]] for record in dataset], dataset)
+    assert dataset.find("absent") == []
+
+
+def test_an_id_among_floats_is_not_rounded(tmp_path, cli):
+    rows = [{"key": "a", "id": value} for value in (1e5, 7, 10**17 + 1)]
+    path = write_dataset(tmp_path / "codes", rows, 3, {})
+    assert list(map(repr, column(jaxenc.open_dataset(path), "id"))) == ["100000.0", "7.0", str(10**17 + 1)]
+    for format in ("parquet", "hdf5"):
+        assert (
+            "would round"
+            in cli("export", f"--input={path}", f"--output={format}", f"--format={format}", exit=2).err
+        )
 
 
 def test_empty_shards_are_passed_over(pixels):
@@ -80,6 +128,15 @@ def test_a_damaged_shard_is_named_and_the_rest_can_be_read(numbered, tmp_path):
         with pytest.raises(OSError, match=shard.name):
             read()
     assert [dataset[index]["key"] for index in (11, 20)] == ["0/0011", "0/0020"]
+
+
+def test_an_outage_is_not_taken_for_damage(numbered, monkeypatch):
+    def fail(url, access):
+        raise StorageError(f"{url}: HTTP 503")
+
+    monkeypatch.setattr(reader.streams, "local_path", fail)
+    with pytest.raises(OSError, match=r"00000-of-00012: HTTP 503$"):
+        jaxenc.open_dataset(numbered)[0]
 
 
 def test_a_shard_cut_while_open_is_named(pixels):

@@ -1,20 +1,17 @@
 """`training_batches`, and the orders behind it."""
 
 import itertools
-import socket
 
-import fsspec
 import grain
 import numpy as np
 import pytest
-from gcp_storage_emulator.server import create_server
-from making import assert_same_records, noise, npy, png, write
+from making import ROOT, assert_same_records, noise, npy, png, write
 
 import jaxenc
 from jaxenc.cli.main import main
 from jaxenc.dataset import order, reader
 from jaxenc.format import shards
-from jaxenc.storage import locations, streams
+from jaxenc.storage import streams
 
 
 def take(path, count, size, **options):
@@ -45,6 +42,12 @@ def test_each_epoch_has_every_record_in_an_order_from_the_seed(numbered):
     assert numbers(take(numbered, 10, 24)) == seen != numbers(take(numbered, 10, 24, seed=-1))
     assert numbers(take(numbered, 99, 50, epochs=2)) == seen[:200]
     assert numbers(take(numbered, 99, 50, epochs=1, shuffle=False, drop_remainder=False)) == list(range(120))
+
+
+def test_the_order_is_release_1s():
+    batches = take(ROOT / "tests/stored/format_1/finished", 3, 4, seed=1)
+    assert ["".join(batch["key"]) for batch in batches] == ["4207", "3525", "0374"]
+    assert [order.permuted(i, 10**6, 3, 0) for i in (0, 1, 5000)] == [14126, 547781, 447224]
 
 
 def test_hosts_take_disjoint_shares(numbered):
@@ -167,23 +170,6 @@ def test_the_position_is_saved_and_restored_with_orbax(moments, tmp_path):
 def test_a_wrong_request_is_refused_at_once(images, size, options, cause):
     with pytest.raises(ValueError, match=cause):
         jaxenc.training_batches(images, size, **options)
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    server = create_server("127.0.0.1", port, in_memory=True)
-    server.start()
-    for name in ("STORAGE_EMULATOR_HOST", "CLOUD_STORAGE_EMULATOR_ENDPOINT"):
-        monkeypatch.setenv(name, f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
-    system = locations.filesystem("gs://any")[0]
-    system.mkdir("bucket")
-    yield system
-    server.stop()
 
 
 def test_remote_data_is_shuffled_by_shard_and_then_in_a_window(numbered, bucket, monkeypatch, capfd):

@@ -1,0 +1,91 @@
+"""Several datasets in one stream of batches: whether they can be mixed, and whose turn each step is."""
+
+import bisect
+import math
+from collections.abc import Collection, Sequence
+
+from jaxenc.dataset.interleaving import Interleaving
+from jaxenc.dataset.reader import Dataset
+from jaxenc.errors import RequestError
+from jaxenc.format.normalization import Normalization
+from jaxenc.format.specs import specs_of
+from jaxenc.wording import counted
+
+_WEIGHTED_CYCLE = 1 << 30
+_TEXT_FACTS = ("weights_hash", "pipeline", "layer")
+
+
+class Mixture:
+    """Without weights, an epoch has each dataset's batches once. With them, each repeats at its own pace."""
+
+    def __init__(self, batches: Sequence[int], weights: Sequence[float] | None, salt: object | None) -> None:
+        """`batches` are those in an epoch of each dataset."""
+        self._batches, self._is_weighted = batches, weights is not None
+        self._counts = list(batches)
+        if weights is not None:
+            self._counts = [math.ceil(weight / sum(weights) * _WEIGHTED_CYCLE) for weight in weights]
+        self._steps = Interleaving(self._counts, salt)
+
+    def at(self, step: int) -> tuple[int, int]:
+        """A dataset, and the number of its batch."""
+        cycle, dataset, taken = self._steps.at(step)
+        return dataset, cycle * self._counts[dataset] + int(taken[dataset])
+
+    def length(self, epochs: int) -> int:
+        """The steps until some dataset would begin one epoch more."""
+        if not self._is_weighted:
+            return epochs * self._steps.length
+        limits = [epochs * batches for batches in self._batches]
+
+        def is_past(step: int) -> bool:
+            cycle, dataset, taken = self._steps.at(step)
+            taken[dataset] += 1
+            given = zip(self._counts, taken.tolist(), limits, strict=True)
+            return any(cycle * count + number > limit for count, number, limit in given)
+
+        return bisect.bisect_left(range(sum(limits)), True, key=is_past)
+
+
+def checked_weights(weights: Sequence[float], datasets: int) -> list[float]:
+    try:
+        numbers = [float(weight) for weight in weights]
+    except (TypeError, ValueError):
+        numbers = []
+    if len(numbers) != datasets or not all(n >= 0 for n in numbers) or not 0 < sum(numbers) < math.inf:
+        raise RequestError(
+            f"weights={weights!r}: give {counted(datasets, 'number')}, one for each dataset. "
+            "None may be negative, and one must be positive"
+        )
+    return numbers
+
+
+def require_alike(datasets: Sequence[Dataset], loaded: Sequence[Collection[str]], has_scale: bool) -> None:
+    """Refuses datasets in which equal numbers mean different things. `loaded` are the fields of each."""
+    seen: dict[str, tuple[object, Dataset]] = {}
+    for dataset, names in zip(datasets, loaded, strict=True):
+        for difference, value in _meanings(dataset, names, has_scale).items():
+            first_value, first = seen.setdefault(difference, (value, dataset))
+            if value != first_value:
+                raise RequestError(
+                    f"{first._store.url} and {dataset._store.url} can't be mixed: {difference}"
+                )
+
+
+def _meanings(dataset: Dataset, names: Collection[str], has_scale: bool) -> dict[str, object]:
+    """What must be equal, by the message for when it isn't."""
+    manifest, model = dataset.manifest, dataset.manifest["model"]
+    roles = {spec.role for name, spec in specs_of(manifest).items() if name in names}
+    meanings = {
+        "their tokenizers have different weights": model["weights_hash"],
+        "their tokenizers had different pixel ranges": model["pixel_range"],
+    }
+    if "moments" in roles and not has_scale:
+        meanings["they scale latents differently; pass scale= and shift="] = Normalization.of(model)
+    if "embedding" in roles and (text := manifest.get("text_model")):
+        lengths = [field["length"] for field in text["fields"].values()]
+        message = "their text models or those models' settings differ; leave the embeddings out of fields="
+        meanings[message] = [*map(text.get, _TEXT_FACTS), lengths]
+    if "label" in names and manifest["classes"]:
+        message = "their labels name different classes; encode both with one --classes, or leave out label"
+        meanings[message] = manifest["classes"]
+    return meanings

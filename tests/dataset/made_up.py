@@ -1,0 +1,71 @@
+"""Writes a dataset from given values, so that a test of the reader needs no model."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+from making import npy
+
+from jaxenc.format import index, records, shards
+from jaxenc.format.specs import Spec
+from jaxenc.storage.store import checksum
+
+SIZES = [(2, 6), (4, 4), (8, 8), (6, 2), (2, 2)]
+MODEL = {
+    **{"name": "pixels", "config": None, "kind": "vq", "weights_hash": "1", "pixel_range": "signed"},
+    **{"stride": 2, "scale": None, "shift": None, "frame_shape": [1, 1], "view_shape": []},
+}
+
+
+def _put(folder, prefix, data):
+    digest = checksum(io.BytesIO(data))
+    name = f"{prefix}-{digest[:8]}.npy"
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(data)
+    return {"file": name, "xxh128": digest}
+
+
+def write_dataset(folder, rows, each, roles, *, buckets=None, model=None, constants=None, **entries):
+    """`roles` gives the role and axes of each array. `buckets` gives each row's position in `SIZES`."""
+    folder, schema, listed = Path(folder), records.Schema(), []
+    folder.mkdir()
+    starts = range(0, len(rows), each)
+    for number, start in enumerate(starts):
+        name, some = shards.shard_name(number, len(starts)), rows[start : start + each]
+        writer = shards.open_writer(str(folder / name))
+        for row in some:
+            stored, signature = records.serialize(row)
+            writer.write(stored)
+            schema.add(signature, 1)
+        writer.close()
+        table = np.zeros(len(some), index.ROW)
+        table["key"] = [index.key_hash(row["key"]) for row in some]
+        counts = {"read": len(some), "written": len(some), "filtered": 0, "skipped": 0}
+        shard = {"file": name, "unit": number, "bytes": 1 << 17, "skips": None, "xxh128": name, **counts}
+        if buckets is not None:
+            table["bucket"] = buckets[start : start + each]
+            shard["buckets"] = np.bincount(table["bucket"], minlength=len(SIZES)).tolist()
+        listed.append(shard | {"index": _put(folder, f"index/{number}", index.to_bytes(table))["file"]})
+    for name, (role, *axes) in roles.items():
+        schema.fields[name] |= Spec("", (), tuple(axes), role).to_field()
+    if buckets is not None:
+        entries["buckets"] = [{"size": size, "count": list(buckets).count(n)} for n, size in enumerate(SIZES)]
+    if constants:
+        entries["constants"] = {name: _put(folder, "constants/0", npy(v)) for name, v in constants.items()}
+    manifest = {"format": "jaxenc", "format_version": 1, "job": {"command": "encode"}, "classes": []}
+    manifest |= {"model": MODEL | (model or {}), "fields": schema.fields, "shards": listed}
+    manifest |= {"written": len(rows), "filtered": 0, "skipped": 0, **entries}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def write_bucketed(folder, buckets, each, first=0, **entries):
+    """A record's key and codes are its number."""
+    rows = [
+        {"key": str(n), "image_codes": np.full(np.array(SIZES[bucket]) // 2, n, np.uint16)}
+        for n, bucket in enumerate(buckets, first)
+    ]
+    entries["model"] = {"frame_shape": [None, None]} | entries.get("model", {})
+    roles = {"image_codes": ("codes", "height", "width")}
+    return write_dataset(folder, rows, each, roles, buckets=buckets, **entries)
