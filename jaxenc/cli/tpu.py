@@ -1,5 +1,6 @@
 """The commands about a TPU slice: launch, status, logs, stop and compile."""
 
+import contextlib
 import dataclasses
 import shlex
 import sys
@@ -10,7 +11,7 @@ from jaxenc.cli.backend import start_backend
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.options import option
-from jaxenc.tpu import launcher, slices
+from jaxenc.tpu import dry_run, launcher, slices
 from jaxenc.tpu.bundle import Bundle
 from jaxenc.tpu.compile import CompileSettings, compile_job
 from jaxenc.tpu.portable import make_portable
@@ -36,7 +37,8 @@ SHARES_CONFIGS_WITH = dict.fromkeys(("status", "logs", "stop", "compile"), (Laun
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # With nobody reading, the slice must still be looked after.
+        print(message, file=sys.stderr, flush=True)
 
 
 def launch(settings: LaunchSettings, given: dict[str, Any]) -> int:
@@ -45,7 +47,7 @@ def launch(settings: LaunchSettings, given: dict[str, Any]) -> int:
     forwarded = {name: value for name, value in given.items() if name in of_encode}
     bundle = Bundle.of(make_portable(settings.job, forwarded))
     if settings.dry_run:
-        print("\n".join(launcher.rehearse(settings.address, settings.rental, bundle)))
+        print("\n".join(dry_run.rehearse(settings.address, settings.rental, bundle)))
         return 0
     return launcher.Launcher(settings.address, settings.rental, bundle, _say).launch()
 

@@ -52,6 +52,8 @@ def run(words: Sequence[str], timeout: float | None, *, folder: str | None = Non
         )
     except FileNotFoundError:
         raise RequestError("gcloud isn't on the PATH; install the Google Cloud CLI and log in") from None
+    except OSError as error:  # This machine is short of memory or descriptors, which may pass.
+        return Result(1, "", f"gcloud couldn't be started: {error}")
     with process:
         try:
             output, errors = process.communicate(timeout=timeout)

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.tpu import slices
+from jaxenc.tpu import slices, ssh_key
 from jaxenc.tpu.bundle import Bundle
 from jaxenc.tpu.remote import Report, Workers
 from jaxenc.tpu.settings import Address, Rental
 from jaxenc.tpu.slices import Slice
+from jaxenc.wording import counted
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 30
+POLL_SECONDS = 30
 _PATIENCE = 120  # Polls in a row that may fail while a job runs: an hour at least.
 _DELETE_TRIES = 4
+_MOST_POLLS_BEFORE_A_RESTART = 16
 
 
 class _Ended(Exception):
@@ -29,37 +31,11 @@ class _Ended(Exception):
 
 
 def pause() -> None:
-    time.sleep(_POLL_SECONDS)
+    time.sleep(POLL_SECONDS)
 
 
 def command_for(action: str, address: Address) -> str:
     return shlex.join(["jaxenc", "tpu", action, f"--name={address.name}", *address.flags])
-
-
-def rehearse(address: Address, rental: Rental, bundle: Bundle) -> list[str]:
-    """The commands of a launch that meets no trouble, with comments."""
-    workers, job = Workers(address, 0), bundle.job
-    steps = {
-        "Look for the slice, here and between the other steps.": [
-            slices.list_command(address, group) for group in ("tpu-vm", "queued-resources")
-        ],
-        "Create it if it isn't there.": [slices.create_command(address, rental)]
-        * bool(rental.accelerator_type),
-        "See whether a job is running.": [workers.ask_command("report")],
-        "Send this build, the job's flags and its files, and install them.": [
-            workers.upload_command(bundle),
-            workers.install_command(bundle),
-        ],
-        "Start `jaxenc encode --distributed`.": [workers.ask_command("start", f"1-{job}", job=job)],
-        f"Follow it, every {_POLL_SECONDS} s.": [
-            workers.ask_command("report"),
-            workers.ask_command("log", "0", worker=0),
-        ],
-        "Delete the slice if jaxenc created it.": [
-            slices.delete_command(address, address.name if rental.queued else None)
-        ],
-    }
-    return [line for why, step in steps.items() if step for line in (f"# {why}", *map(shlex.join, step))]
 
 
 class Launcher:
@@ -75,10 +51,12 @@ class Launcher:
         """0 if the dataset is complete and nothing of ours is left, else 1. May raise RequestError."""
         self._slice = slices.look(self._address)
         self._require_suitable(self._slice)
+        hosts = self._slice.hosts
+        ssh_key.require_usable(several_hosts=hosts > 1 if hosts else self._rental.has_several_hosts)
         try:
             try:
                 finished = self._attempts()
-            except (RequestError, OSError):
+            except RequestError:
                 self._release()
                 raise
             released = self._release()
@@ -88,10 +66,15 @@ class Launcher:
 
     def _attempts(self) -> bool:
         limit = self._rental.max_restarts
+        polls = 1
         for restart in range(limit + 1):
             if restart:
                 self._say(f"Restart {restart} of {limit}.")
-                pause()
+                # The pauses grow, so that an outage of some minutes doesn't use up the restarts.
+                polls = 1 if self._slice.phase == "lost" else polls
+                for _ in range(polls):
+                    pause()
+                polls = min(2 * polls, _MOST_POLLS_BEFORE_A_RESTART)
             try:
                 workers = self._acquire()
                 self._follow(workers, self._start(workers))
@@ -192,7 +175,7 @@ class Launcher:
                 self._run = latest
                 return latest
             workers.ask("halt")
-        self._say(f"Installing jaxenc on {workers.count} worker{'s' * (workers.count != 1)}.")
+        self._say(f"Installing jaxenc on {counted(workers.count, 'worker')}.")
         workers.install(self._bundle)
         self._run = f"{max(report.number for report in reports) + 1}-{self._bundle.job}"
         self._say("Starting the job. It goes on if this command is interrupted.")

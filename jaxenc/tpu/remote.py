@@ -11,7 +11,7 @@ import shlex
 import tempfile
 from typing import Any
 
-from jaxenc.errors import UnitError
+from jaxenc.errors import UnitError, describe
 from jaxenc.tpu import gcloud
 from jaxenc.tpu.bundle import PYTHON, REQUIREMENTS, Bundle
 from jaxenc.tpu.settings import Address
@@ -109,9 +109,12 @@ class Workers:
         return self._ssh(script + f'printf "{_ANSWER} %s %s\\n" "$(hostname)" "$answer"', worker)
 
     def install(self, bundle: Bundle) -> None:
-        with tempfile.TemporaryDirectory(prefix="jaxenc-") as folder:
-            bundle.write(folder)
-            result = gcloud.run(self.upload_command(bundle), None, folder=folder)
+        try:
+            with tempfile.TemporaryDirectory(prefix="jaxenc-") as folder:
+                bundle.write(folder)
+                result = gcloud.run(self.upload_command(bundle), None, folder=folder)
+        except OSError as error:
+            raise UnitError(f"couldn't pack the job in {tempfile.gettempdir()}: {describe(error)}") from None
         if result.status:
             raise UnitError(f"couldn't copy the job to the workers: {result.complaint}")
         result = gcloud.run(self.install_command(bundle), _INSTALL_SECONDS)

@@ -53,6 +53,12 @@ class Rental:
             )
 
     @property
+    def has_several_hosts(self) -> bool:
+        """In every generation, a host serves sizes up to 8."""
+        size = (self.accelerator_type or "").rpartition("-")[2]
+        return not size.isdecimal() or int(size) > 8
+
+    @property
     def runtime(self) -> str | None:
         found = re.fullmatch(r"(\w+)-\d+", self.accelerator_type or "")
         return self.runtime_version or (_RUNTIMES.get(found[1]) if found else None)

@@ -88,7 +88,8 @@ def look(address: Address) -> Slice:
             ending: Phase = "stopped" if status.get("stateInitiator") == "USER" else "lost"
             state, phase = status.get("state", ""), ending if has_ended else "pending"
     is_ours = described.get("labels", {}).get(_LABEL) == _owner()
-    hosts = len(described.get("networkEndpoints", ()))
+    # Each worker has an endpoint on each of the slice's networks.
+    hosts = len(described.get("networkEndpoints", ())) // max(1, len(described.get("networkConfigs", ())))
     return Slice(phase, state, is_ours, described.get("acceleratorType"), hosts, name)
 
 
@@ -101,7 +102,9 @@ def create_command(address: Address, rental: Rental) -> list[str]:
     else:
         group, flags = "tpu-vm", [f"--version={rental.runtime}"]
     flags += [f"--accelerator-type={rental.accelerator_type}", f"--labels={_LABEL}={_owner()}"]
-    return gcloud.command(address, group, "create", address.name, *flags, *["--spot"] * rental.spot)
+    if rental.spot:
+        flags.append("--spot")
+    return gcloud.command(address, group, "create", address.name, *flags)
 
 
 def create(address: Address, rental: Rental) -> None:

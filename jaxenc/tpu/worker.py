@@ -143,7 +143,7 @@ def supervise(name: str, lock: str) -> None:
 
 
 def _copy_log(lines: IO[bytes], secrets: list[str]) -> None:
-    from jaxenc.storage.locations import redact  # Only here: the other actions run often.
+    from jaxenc.storage.redaction import redact  # Only here: the other actions run often.
 
     for line in lines:
         text = redact(line.decode(errors="replace")).rstrip("\n")

@@ -19,7 +19,6 @@ OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_OFFLINE": "1",
     "FSSPEC_GS_TOKEN": "anon",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "GCSFS_NO_TELEMETRY": "1",
     "NO_GCE_CHECK": "true",
     "GOOGLE_API_USE_CLIENT_CERTIFICATE": "false",
@@ -69,7 +68,7 @@ class Cloud:
         for tool in _TOOLS:
             (root / "bin" / tool).symlink_to(shutil.which(tool))
         for name, script in _PROGRAMS.items():
-            self._program(name, script)
+            self.program(name, script)
         empty = {"nodes": {}, "requests": {}, "nodes_made": 0, "calls": [], "faults": []}
         (root / "cloud.json").write_text(json.dumps(empty))
         (root / "starts").touch()
@@ -82,13 +81,13 @@ class Cloud:
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.setattr(launcher, "pause", self._pause)
 
-    def _program(self, name, script):
+    def program(self, name, script):
         (self.root / name).write_text(f"#!/bin/sh\n{script}\n")
         (self.root / name).chmod(0o755)
 
     def job(self, script):
         """What workers run in place of `python -m jaxenc encode ...`. $STANDIN_CLOUD is `root`."""
-        self._program("job", script)
+        self.program("job", script)
 
     def gated_job(self):
         """A job that runs until `open_gate`, or exits 1 on SIGTERM, as a real one does."""

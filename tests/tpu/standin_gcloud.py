@@ -73,6 +73,10 @@ def new_node(root, cloud, name, accelerator_type, labels):
     return cloud["nodes"][name]
 
 
+def hosts_of(node):
+    return TYPES[node["acceleratorType"]][0]
+
+
 def remove_node(cloud, name):
     if node := cloud["nodes"].pop(name, None):
         power_off(node["disk"])
@@ -139,7 +143,7 @@ def ssh(root, node, workers, command):
         with open(f"{root}/worker_environment.json") as file:  # As with ssh, none of the caller's.
             environment = json.load(file)
         environment |= {"HOME": home, "STANDIN_WORKER": home, "STANDIN_INDEX": str(index)}
-        environment |= {"STANDIN_HOSTS": str(len(node["networkEndpoints"]))}
+        environment |= {"STANDIN_HOSTS": str(hosts_of(node))}
         return subprocess.Popen(["bash", "-c", command], cwd=home, env=environment, stdin=subprocess.DEVNULL)
 
     statuses = [shell.wait() for shell in [connect(index) for index in workers]]
@@ -172,7 +176,7 @@ def main(root, arguments):
     status = 0
     if action in ("ssh", "scp"):
         chosen = flags.get("worker", "0")
-        workers = range(len(node["networkEndpoints"])) if chosen == "all" else [int(chosen)]
+        workers = range(hosts_of(node)) if chosen == "all" else [int(chosen)]
         for _ in range(2 if fault and not fault["error"] else 1):
             if action == "ssh":
                 status = ssh(root, node, workers, flags["command"])

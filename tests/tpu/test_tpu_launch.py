@@ -1,5 +1,6 @@
 """The life of a slice and its job, with shell scripts for jobs."""
 
+import errno
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import standin_gcloud
 from standin_cloud import ONE_HOST, TWO_HOSTS, wait_until
 
 from jaxenc.tpu import launcher
+from jaxenc.tpu.bundle import Bundle
 
 cloud = standin_cloud.cloud
 
@@ -207,3 +209,31 @@ def test_a_slice_that_cannot_be_deleted_is_reported(cloud, capsys):
     assert cloud.launch(ONE_HOST) == 1
     said = capsys.readouterr().err
     assert "The job is complete" in said and "is still being billed" in said
+
+
+def test_workers_with_two_networks_are_counted_once(cloud, capsys):
+    cloud.add_users_slice("v4-16")
+    with cloud.state() as state:
+        state["nodes"]["pod"]["networkEndpoints"] *= 2
+        state["nodes"]["pod"]["networkConfigs"] = [{"network": "a"}, {"network": "b"}]
+    assert cloud.command("status") == 0
+    assert capsys.readouterr().out.count("no job") == 2
+
+
+def test_the_pauses_between_restarts_grow(cloud):
+    pauses = []
+    cloud.fault("create", "There is no more capacity in the zone", times=99)
+    events = [lambda: pauses.append(len(cloud.calls("create")))] * 99
+    assert cloud.launch(ONE_HOST, "--max_restarts=3", events=events) == 1
+    assert pauses == [1, 2, 2, 3, 3, 3, 3]
+
+
+def test_trouble_on_this_machine_does_not_cost_the_slice(cloud, monkeypatch, capsys):
+    def full_once(*_):
+        monkeypatch.setattr(Bundle, "write", write)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write = Bundle.write
+    monkeypatch.setattr(Bundle, "write", full_once)
+    assert cloud.launch(ONE_HOST) == 0
+    assert len(cloud.calls("create")) == 1 and "No space left" in capsys.readouterr().err

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import standin_cloud
-from standin_cloud import JOB, ONE_HOST, SLICE, wait_until
+from making import write
+from standin_cloud import JOB, ONE_HOST, SLICE, TWO_HOSTS, wait_until
 
 import jaxenc
 from jaxenc.cli import flags
@@ -68,6 +69,32 @@ def test_a_new_slice_needs_a_type_and_gcloud(cloud, capsys):
     (cloud.root / "bin/gcloud").unlink()
     assert cloud.launch(ONE_HOST) == 2
     assert "gcloud isn't on the PATH" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("size", "key", "agent", "advice"),
+    [
+        (TWO_HOSTS, "open", "other", "Run `ssh-add ~/.ssh/google_compute_engine`"),
+        (TWO_HOSTS, None, "other", "Run `ssh-keygen"),
+        (ONE_HOST, "locked", None, "has a passphrase"),
+        (ONE_HOST, "open", "other", None),
+        (TWO_HOSTS, "locked", "gcloud", None),
+        (TWO_HOSTS, None, None, None),
+    ],
+)
+def test_the_ssh_key_is_checked_before_renting(
+    cloud, tmp_path, monkeypatch, capsys, size, key, agent, advice
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    if key:
+        write({".ssh/google_compute_engine": ""}, tmp_path)
+    cloud.program("bin/ssh-add", f"echo '256 SHA256:{agent} me (RSA)'" if agent else "exit 2")
+    unlock = "echo 'incorrect passphrase supplied' >&2; exit 255" if key == "locked" else "exit 0"
+    cloud.program("bin/ssh-keygen", f"[ $1 = -l ] || {{ {unlock}; }}; echo '256 SHA256:gcloud me (RSA)'")
+    cloud.fault("create", "There is no more capacity in the zone")
+    assert cloud.launch(size, "--max_restarts=0") == (2 if advice else 1)
+    assert (advice or "capacity") in capsys.readouterr().err
+    assert bool(cloud.calls("create")) == (advice is None)
 
 
 def test_a_dry_run_prints_what_a_launch_runs(cloud, capsys):
