@@ -9,7 +9,10 @@ import jax
 
 from jaxenc.errors import RequestError
 from jaxenc.machine import host_memory, usable_cores
-from jaxenc.models.architecture import Architecture
+from jaxenc.models.families import Architecture
+
+PixelRange = Literal["unit", "signed"]
+Precision = Literal["exact", "fast"]
 
 _MEMORY_PER_CPU_DEVICE = 1 << 30
 """A full-size model's activations at 512 px, with room to spare."""
@@ -47,15 +50,9 @@ def usable_devices(architecture: Architecture, height: int, width: int) -> list[
     return devices[: max(1, host_memory() // 2 // each)]
 
 
-def working_bytes(architecture: Architecture, height: int, width: int) -> int:
-    """What a CPU device needs for one image: three float32 activations."""
-    return 3 * 4 * _largest_activation(architecture, height, width)
-
-
-def _largest_activation(architecture: Architecture, height: int, width: int) -> int:
-    """The values in it, for one image: 2**23 for f16 at 256 px."""
-    widths = [architecture.stem_width, *(w >> 2 * level for level, w in enumerate(architecture.widths))]
-    return height * width * max(widths)
+def working_bytes(architecture: Architecture, height: int, width: int, frames: int = 0) -> int:
+    """What a CPU device needs for one still, or for a causal model's clip of `frames`."""
+    return 4 * architecture.live_values(height, width, clip=frames > 0) + frames * height * width * 3
 
 
 def _cache_folder() -> Path | None:
@@ -67,7 +64,7 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def resolve_precision(precision: str) -> Literal["exact", "fast"]:
+def resolve_precision(precision: str) -> Precision:
     """`auto` is `exact` on a CPU and `fast` on an accelerator. Only `auto` starts a backend."""
     if precision == "auto":
         return "exact" if jax.default_backend() == "cpu" else "fast"
@@ -96,20 +93,28 @@ def device_memory(device: Any) -> int | None:
 
 
 def default_batch_size(
-    architecture: Architecture, height: int, width: int, precision: str, device: Any = None, reserved: int = 0
+    architecture: Architecture,
+    height: int,
+    width: int,
+    precision: str,
+    device: Any = None,
+    reserved: int = 0,
+    frames: int = 0,
 ) -> int:
-    """Images in one step for a `jax.Device`, by default the first, on which `reserved` bytes are taken."""
+    """Stills, or a causal model's clips of `frames`, in one step.
+
+    That is for a `jax.Device`, by default the first, on which `reserved` bytes are taken.
+    """
     device = device or jax.local_devices()[0]
-    values = _largest_activation(architecture, height, width)
+    values = architecture.live_values(height, width, clip=frames > 0)
     if device.platform == "cpu":
-        # Images go one at a time. A batch only spreads the cost of a call, and the last one's
+        # Items go one at a time. A batch only spreads the cost of a call, and the last one's
         # padding is wasted, so it is kept to about a second.
-        return max(1, min(8, 2**24 // values))
-    # A TPU lays the batch along the 8 rows of its registers, so that fewer images waste them. Its
+        return 1 if frames else max(1, min(8, 3 * 2**24 // values))
+    # A TPU lays the batch along the 8 rows of its registers, so that fewer stills waste them. Its
     # estimate for f16 is least at 32.
-    wanted = min(256, max(8 if device.platform == "tpu" else 1, 2**28 // values))
-    # Three such activations are alive at once. As much again is left for all else.
-    fitting = ((device_memory(device) or 8 << 30) - reserved) // (
-        6 * values * (2 if precision == "fast" else 4)
-    )
+    wanted = min(256, max(8 if device.platform == "tpu" and not frames else 1, 3 * 2**28 // values))
+    # As much again as the live values is left for all else, and three batches of pixels may be in flight.
+    each = 2 * values * (2 if precision == "fast" else 4) + 3 * frames * height * width * 3
+    fitting = ((device_memory(device) or 8 << 30) - reserved) // each
     return 1 << max(1, min(wanted, fitting)).bit_length() - 1

@@ -6,10 +6,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxenc.errors import RequestError
+from jaxenc.format.notes import Note
 from jaxenc.format.specs import CHANNEL, HEIGHT, TIME, VIEW, WIDTH, Role, Spec
 from jaxenc.models.encoder import CutSample, ItemType, Step, Task
+from jaxenc.models.families import Architecture
 from jaxenc.models.tokenizer import Tokenizer
+from jaxenc.models.tokenizer_inputs import frame_count_problem
 
 _DESCRIBED = ("kind", "weights_hash", "pixel_range", "precision", "stride", "codebook_size")
 _USUAL_FRAMES = 16
@@ -17,26 +22,67 @@ _USUAL_FRAMES = 16
 
 @dataclasses.dataclass(frozen=True)
 class _FrameByFrame:
+    """Makes each frame an item."""
+
     role: Role
     dtype: str
     stride: int
-    channels: tuple[int, ...]
+    channels: int
+    """0 for codes, which have no such axis."""
 
     def __call__(self, sample: CutSample) -> list[Task]:
         tasks = []
         for name, views, has_view_axis, is_clip in sample.pictures:
-            spec = self.spec(has_view_axis and len(views), is_clip and len(views[0]), views[0][0].shape)
+            items, frames = (
+                self.clip_items(views, sample.notes) if is_clip else ([view[0] for view in views], 0)
+            )
+            spec = self.spec(len(views) if has_view_axis else 0, frames, views[0][0].shape)
             field = f"{name}_moments" if self.role == "moments" else f"{name}_codes"
-            tasks.append(Task([frame for view in views for frame in view], ((field, spec),)))
+            tasks.append(Task(items, ((field, spec),)))
         return tasks
+
+    def clip_items(
+        self, views: Sequence[Sequence[np.ndarray]], notes: list[Note]
+    ) -> tuple[list[np.ndarray], int]:
+        """The items, and the frames that are stored for each view."""
+        return [frame for view in views for frame in view], len(views[0])
 
     @functools.lru_cache(256)  # noqa: B019 - A process makes few of these, and they are small.
     def spec(self, views: int, frames: int, size: tuple[int, ...]) -> Spec:
         """0 views or frames means no such axis."""
         sizes = {VIEW: views, TIME: frames, HEIGHT: size[0] // self.stride, WIDTH: size[1] // self.stride}
-        sizes[CHANNEL] = self.channels[0] if self.channels else 0
-        present = {axis: length for axis, length in sizes.items() if length}
+        present = {axis: length for axis, length in (sizes | {CHANNEL: self.channels}).items() if length}
         return Spec(self.dtype, tuple(present.values()), tuple(present), self.role)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WholeClips(_FrameByFrame):
+    """Makes each view of a clip one item, for a causal model."""
+
+    time_stride: int
+    full_frames: int
+
+    def clip_items(
+        self, views: Sequence[Sequence[np.ndarray]], notes: list[Note]
+    ) -> tuple[list[np.ndarray], int]:
+        chunks, extra = divmod(len(views[0]) - 1, self.time_stride)
+        if extra:
+            message = f"the clip's last frames were dropped, since the model takes {self.time_stride}k+1"
+            note = Note("cut_clips", message)
+            if note not in notes:
+                notes.append(note)
+        if not chunks:
+            return [view[0] for view in views], 1
+        # Each length is compiled anew, so a short clip is padded to one of a few. Later frames don't change
+        # earlier latents, and the spec cuts theirs off.
+        kept = 1 + chunks * self.time_stride
+        padded = max(kept, min(1 + (self.time_stride << (chunks - 1).bit_length()), self.full_frames))
+        return [np.stack([*view[:kept], *[view[kept - 1]] * (padded - kept)]) for view in views], 1 + chunks
+
+
+def still_spec(tokenizer: Tokenizer, size: tuple[int, int] | None = None) -> Spec:
+    """Of one still as a job stores it by default. `size` is in pixels, and by default the model's usual."""
+    return _stored_form(tokenizer, None, 1).spec(0, 0, size or (tokenizer.resolution,) * 2)
 
 
 class PictureEncoder:
@@ -59,7 +105,7 @@ class PictureEncoder:
         `frames` is `--frames` as it was given, or None.
         """
         self.tokenizer, self.name, self._batch_size = tokenizer, tokenizer.name, batch_size
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[tuple[str, bool], Step] = {}
         self.frames = self.frame_count(frames)
         for height, width in sizes:
             if height % tokenizer.stride or width % tokenizer.stride:
@@ -67,20 +113,20 @@ class PictureEncoder:
                 raise RequestError(
                     f"--{flag}={height}x{width}: {self.name} needs multiples of {tokenizer.stride}"
                 )
-        self.prepare = self._stored = _stored_form(tokenizer, store_dtype)
-        self.runs_on_device = tokenizer.autoencoder is not None
-        self.expected_items = [ItemType((*sizes[0], 3), "uint8")] if len(sizes) == 1 else []
+        self.prepare = self._stored = _stored_form(tokenizer, store_dtype, self.frames)
+        self.runs_on_device = tokenizer.has_weights
+        # A causal model has one step for stills and another for clips, and the input may hold only one kind.
+        is_sure = len(sizes) == 1 and not tokenizer.causal
+        self.expected_items = [ItemType((*sizes[0], 3), "uint8")] if is_sure else []
         self.identity: Mapping[str, Any] = {
             name: getattr(tokenizer, name) for name in ("weights_hash", "pixel_range", "precision")
         }
         is_narrow = self._stored.dtype == "float16"
-        self.format_version = 2 if is_narrow else 1
+        # Format 1's reader samples in the stored type, and cuts a clip at any frame.
+        self.format_version = 2 if is_narrow or tokenizer.causal else 1
         remedy = "--store_dtype=float32 or --precision=exact" if is_narrow else "--precision=exact"
         self.overflow_reason = f"the model gave non-finite values; try {remedy}"
-        at = f"{sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f"{len(sizes)} sizes"
-        self.summary = f"Model {self.name} at {at}"
-        if self.runs_on_device:
-            self.summary += f", pixel range {tokenizer.pixel_range}, {tokenizer.precision} precision"
+        self.summary = _summary(tokenizer, sizes)
         shapes = zip(*(self._stored.spec(0, 0, size).shape for size in sizes), strict=True)
         is_path = self.name not in ("tiny", "pixels") and os.path.exists(self.name)
         self.description: Mapping[str, Any] = {
@@ -89,6 +135,7 @@ class PictureEncoder:
                 "config": config and os.path.abspath(config),
                 **{name: getattr(tokenizer, name) for name in _DESCRIBED},
                 **tokenizer.normalization.to_entries(),
+                **({"time_stride": tokenizer.time_stride, "causal": True} if tokenizer.causal else {}),
                 "frame_shape": [lengths[0] if len(set(lengths)) == 1 else None for lengths in shapes],
                 "view_shape": list(view_shape),
             }
@@ -99,33 +146,32 @@ class PictureEncoder:
         stride = self.tokenizer.time_stride
         if asked is None:
             return _USUAL_FRAMES + (1 - _USUAL_FRAMES) % stride
-        if extra := (asked - 1) % stride:
-            raise RequestError(
-                f"--frames={asked}: {self.name} takes {stride}k+1 frames;"
-                f" the nearest are {asked - extra} and {asked - extra + stride}"
-            )
+        if problem := frame_count_problem(asked, self.name, stride):
+            raise RequestError(f"--frames={asked}: {problem}")
         return asked
 
     def clip_item(self, height: int, width: int) -> ItemType:
         """What the step is given for a full clip: the clip itself, or one frame of it for a 2-D model."""
-        frames = (self.frames,) if self.tokenizer.time_stride > 1 and self.frames > 1 else ()
+        frames = (self.frames,) if self.tokenizer.causal and self.frames > 1 else ()
         return ItemType((*frames, height, width, 3), "uint8")
 
     @property
     def weight_bytes(self) -> int:
         import jax
 
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.tokenizer.autoencoder)) // 2  # The encoder.
+        model = self.tokenizer.autoencoder
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(model.encoder)) if model else 0
 
     def step(self, item: ItemType, platform: str) -> Step:
         import jax.numpy as jnp
 
-        from jaxenc.models.steps import encode_step
+        from jaxenc.models.steps import encode_clip_step, encode_step
 
-        model, dtype = self.tokenizer, self._stored.dtype
+        model, dtype, is_clip = self.tokenizer, self._stored.dtype, _frames_of(item) > 0
         assert model.autoencoder is not None
-        if platform not in self._steps:
-            encode, params = encode_step(model.autoencoder, model.pixel_range, model.precision, platform)
+        if (platform, is_clip) not in self._steps:
+            make_step = encode_clip_step if is_clip else encode_step
+            encode, params = make_step(model.autoencoder, model.pixel_range, model.precision, platform)
 
             def step(params: Any, images: Any) -> tuple[tuple[Any, ...], Any]:
                 codes, finite = encode(params, images)
@@ -134,31 +180,65 @@ class PictureEncoder:
                     finite &= jnp.isfinite(stored).reshape(len(stored), -1).all(axis=1)
                 return (stored,), finite
 
-            self._steps[platform] = Step(step, params)
-        return self._steps[platform]
+            self._steps[platform, is_clip] = Step(step, params)
+        return self._steps[platform, is_clip]
 
     def batch_size(self, item: ItemType, device: Any, reserved_bytes: int) -> int:
         from jaxenc.models.backend import default_batch_size
 
-        assert self.tokenizer.autoencoder is not None
-        architecture, (height, width, _) = self.tokenizer.autoencoder.architecture, item.shape
+        height, width, _ = item.shape[-3:]
         return self._batch_size or default_batch_size(
-            architecture, height, width, self.tokenizer.precision, device, reserved_bytes
+            self._architecture,
+            height,
+            width,
+            self.tokenizer.precision,
+            device,
+            reserved_bytes,
+            _frames_of(item),
         )
 
     def working_bytes(self, item: ItemType) -> int:
         from jaxenc.models.backend import working_bytes
 
+        height, width, _ = item.shape[-3:]
+        return working_bytes(self._architecture, height, width, _frames_of(item))
+
+    @property
+    def _architecture(self) -> Architecture:
         assert self.tokenizer.autoencoder is not None
-        return working_bytes(self.tokenizer.autoencoder.architecture, *item.shape[:2])
+        return self.tokenizer.autoencoder.architecture
 
 
-def _stored_form(tokenizer: Tokenizer, store_dtype: str | None) -> _FrameByFrame:
+def _frames_of(item: ItemType) -> int:
+    """A clip's item is `[T, H, W, 3]`. A still's is `[H, W, 3]`, and gives 0."""
+    return item.shape[0] if len(item.shape) == 4 else 0
+
+
+def _stored_form(tokenizer: Tokenizer, store_dtype: str | None, frames: int) -> _FrameByFrame:
     """Codes are stored in the smallest unsigned type that holds them."""
     if tokenizer.autoencoder is None:
-        return _FrameByFrame("pixels", "uint8", 1, (3,))
+        return _FrameByFrame("pixels", "uint8", 1, 3)
     if tokenizer.codebook_size is None:
-        channels = 2 * tokenizer.autoencoder.architecture.embed_dim
-        return _FrameByFrame("moments", store_dtype or "float32", tokenizer.stride, (channels,))
-    bits = next(bits for bits in (8, 16, 32) if tokenizer.codebook_size <= 2**bits)
-    return _FrameByFrame("codes", f"uint{bits}", tokenizer.stride, ())
+        dtype, channels = store_dtype or "float32", 2 * tokenizer.autoencoder.architecture.embed_dim
+    else:
+        bits = next(bits for bits in (8, 16, 32) if tokenizer.codebook_size <= 2**bits)
+        dtype, channels = f"uint{bits}", 0
+    if tokenizer.causal:
+        return _WholeClips(tokenizer.role, dtype, tokenizer.stride, channels, tokenizer.time_stride, frames)
+    return _FrameByFrame(tokenizer.role, dtype, tokenizer.stride, channels)
+
+
+def _summary(tokenizer: Tokenizer, sizes: Sequence[tuple[int, int]]) -> str:
+    at = f"{sizes[0][0]}x{sizes[0][1]}" if len(sizes) == 1 else f"{len(sizes)} sizes"
+    summary = f"Model {tokenizer.name} at {at}"
+    if tokenizer.has_weights:
+        summary += f", pixel range {tokenizer.pixel_range}, {tokenizer.precision} precision"
+    if tokenizer.guesses:
+        summary += f" (guessed: {'; '.join(tokenizer.guesses)})"
+    if tokenizer.statistics:
+        rows, columns = (side * tokenizer.stride for side in tokenizer.statistics.patch)
+        if any(height % rows or width % columns for height, width in sizes):
+            summary += (
+                f" (its trainers pack latents into patches, and need multiples of {rows}x{columns} pixels)"
+            )
+    return summary

@@ -39,6 +39,10 @@ PRESETS = {
     "flux1-vae": Preset(
         "black-forest-labs/FLUX.1-schnell", "ae.safetensors", resolution=1024, scale=0.3611, shift=0.1159
     ),
+    "flux2-vae": Preset("black-forest-labs/FLUX.2-klein-4B", "vae", resolution=1024),
+    "qwen-image-vae": Preset("Qwen/Qwen-Image", "vae", resolution=1024),
+    "wan2.1-vae": Preset("Wan-AI/Wan2.1-T2V-1.3B", "Wan2.1_VAE.pth", resolution=480),
+    "wan2.2-vae": Preset("Wan-AI/Wan2.2-TI2V-5B", "Wan2.2_VAE.pth", resolution=704),
     "amused-256": Preset("amused/amused-256", "vqvae", pixel_range="unit"),
     "amused-512": Preset("amused/amused-512", "vqvae", pixel_range="unit", resolution=512),
     "llamagen-vq16": Preset("FoundationVision/LlamaGen", "vq_ds16_c2i.pt"),

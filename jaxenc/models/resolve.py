@@ -8,8 +8,10 @@ from pathlib import Path
 
 from jaxenc.errors import RequestError
 from jaxenc.models import downloads
+from jaxenc.models.checkpoints.configs import ModelConfig
 from jaxenc.models.checkpoints.locate import SUFFIXES, Files
 from jaxenc.models.checkpoints.reader import Checkpoint, blaming, read_checkpoint, read_first_config
+from jaxenc.models.families import Architecture
 from jaxenc.models.presets import PRESETS, Preset, preset_at
 
 _TINY = Path(__file__).parent / "tiny"
@@ -28,12 +30,47 @@ def resolve(model: str | os.PathLike[str], config: str | os.PathLike[str] | None
             )
     files, path, preset = _locate(model)
     checkpoint = read_checkpoint(files, path, stated)
-    if preset is None:
-        return checkpoint
-    names = ("pixel_range", "resolution", "scale", "shift")
-    settings = {name: getattr(preset, name) for name in names}
-    settings |= {name: value for name in names if stated and (value := getattr(stated.config, name))}
-    return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **settings))
+    settings = checkpoint.config
+    if preset is not None:
+        settings = _with_preset(settings, preset, stated.config if stated else ModelConfig())
+    return dataclasses.replace(checkpoint, config=_fitted(settings, checkpoint.architecture))
+
+
+def _with_preset(found: ModelConfig, preset: Preset, given: ModelConfig) -> ModelConfig:
+    """What the user's own config states wins over the preset, and the preset over the publisher's files."""
+    given_range = None if "pixel_range" in given.guesses else given.pixel_range
+    found = dataclasses.replace(
+        found.without_guess("pixel_range", "norm_groups"),
+        pixel_range=given_range or preset.pixel_range,
+        resolution=given.resolution or preset.resolution,
+    )
+    given_scale = None if "normalization" in given.guesses else given.scale
+    if given.statistics:
+        return found
+    if preset.scale is None:
+        return found.without_guess("normalization")
+    return found.with_scale(given_scale or preset.scale, given.shift or preset.shift)
+
+
+def _fitted(config: ModelConfig, architecture: Architecture) -> ModelConfig:
+    """Without a normalisation that the model has no use for, or that doesn't fit its latents."""
+    if architecture.codebook_size:
+        return config.with_scale(None, None)
+    # diffusers saves its default statistics whatever the model's size. They don't stop it from encoding.
+    if config.statistics and config.statistics.channels != architecture.embed_dim:
+        return config.with_scale(None, None).guessing(
+            "normalization",
+            f"that latents_mean and latents_std don't apply, since they are for {config.statistics.channels}"
+            f" channels and the latents have {architecture.embed_dim}",
+        )
+    return config
+
+
+def find_files(model: str) -> tuple[Files, str]:
+    """The files at a URL, a local path or a Hub id, and the model's path among them. No preset applies."""
+    if found := _find(model, use_presets=False):
+        return found[:2]
+    raise RequestError(f"{downloads.without_secrets(model) or repr(model)}: no such file or folder.")
 
 
 def _locate(model: str | os.PathLike[str]) -> tuple[Files, str, Preset | None]:
@@ -46,26 +83,32 @@ def _locate(model: str | os.PathLike[str]) -> tuple[Files, str, Preset | None]:
         return _hub(preset.source, revision or preset.revision), preset.path, preset
     if preset := PRESETS.get(model):
         return *downloads.url_files(preset.source), preset
-    if "://" in model and not model.startswith("hf://"):
-        return *downloads.url_files(model), preset_at(model)
-    if os.path.lexists(os.path.expanduser(model)):
-        return *_local(model), None
-    if match := _HUB_ID.fullmatch(model):
-        repo, path = match[1], (match[2] or "").strip("/")
-        preset = preset_at(repo, path)
-        # A mistyped path shouldn't be sent to the Hub.
-        like_a_path = os.path.isdir(repo.partition("/")[0]) or repo.lower().endswith(SUFFIXES)
-        if preset:
-            return _hub(preset.source, match[3] or preset.revision), path or preset.path, preset
-        if model.startswith("hf://") or not like_a_path:
-            return _hub(repo, match[3]), path, None
-        raise RequestError(f"{model}: no such file or folder. If it is on the Hub, write hf://{model}.")
+    if found := _find(model, use_presets=True):
+        return found
     known = ["tiny", "pixels", *PRESETS]
     nearest = difflib.get_close_matches(model.lower(), known, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"The presets are {', '.join(known)}."
     raise RequestError(
         f"{downloads.without_secrets(model) or repr(model)}: no such file, folder or preset. {hint}"
     )
+
+
+def _find(model: str, *, use_presets: bool) -> tuple[Files, str, Preset | None] | None:
+    """With `use_presets`, a preset's own address also gives its revision, subfolder and settings."""
+    if "://" in model and not model.startswith("hf://"):
+        return *downloads.url_files(model), preset_at(model) if use_presets else None
+    if os.path.lexists(os.path.expanduser(model)):
+        return *_local(model), None
+    if not (match := _HUB_ID.fullmatch(model)):
+        return None
+    repo, path = match[1], (match[2] or "").strip("/")
+    if use_presets and (preset := preset_at(repo, path)):
+        return _hub(preset.source, match[3] or preset.revision), path or preset.path, preset
+    # A mistyped path shouldn't be sent to the Hub.
+    like_a_path = os.path.isdir(repo.partition("/")[0]) or repo.lower().endswith(SUFFIXES)
+    if model.startswith("hf://") or not like_a_path:
+        return _hub(repo, match[3]), path, None
+    raise RequestError(f"{model}: no such file or folder. If it is on the Hub, write hf://{model}.")
 
 
 def _hub(repo: str, revision: str | None) -> Files:

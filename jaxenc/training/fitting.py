@@ -13,8 +13,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxenc.models.autoencoder import Autoencoder
-from jaxenc.models.quantizers import VectorQuantizer
+from jaxenc.models.families.ldm.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.quantizers import VectorQuantizer
 from jaxenc.models.steps import PixelRange, round_pixels, scale_pixels
 
 _MEMORY = 10

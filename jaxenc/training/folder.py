@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 
 from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.models.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.weights import export_weights
 from jaxenc.training.fitting import State
 

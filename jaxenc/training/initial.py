@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxenc.models.architecture import Architecture
-from jaxenc.models.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.architecture import Architecture
+from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.weights import outline
 
 _BALLAST = 8.0

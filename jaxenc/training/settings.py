@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from jaxenc.errors import RequestError
-from jaxenc.models.architecture import Architecture
+from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.options import option, required
 from jaxenc.pipeline.input_settings import InputSettings
 

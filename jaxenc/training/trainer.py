@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.job.pictures import open_pictures
 from jaxenc.job.signals import noting_stop
-from jaxenc.models.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.steps import PixelRange
 from jaxenc.models.tokenizer import load_tokenizer
 from jaxenc.training.crops import Crops

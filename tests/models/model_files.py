@@ -43,9 +43,7 @@ def seeded_model(architecture, offsets=None):
     graph, state = model_weights.outline(architecture)
     leaves, tree = jax.tree.flatten_with_path(state)
     shapes = {model_weights._name(path): model_weights._torch_shape(leaf.shape) for path, leaf in leaves}
-    arrays = [
-        w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for w in seeded_weights(shapes, offsets or {}).values()
-    ]
+    arrays = [model_weights._from_torch_layout(w) for w in seeded_weights(shapes, offsets or {}).values()]
     return nnx.merge(graph, jax.tree.unflatten(tree, jax.device_put(arrays)))
 
 

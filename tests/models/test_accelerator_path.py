@@ -11,7 +11,7 @@ from seeded_weights import seeded_weights
 
 from jaxenc import load_tokenizer
 from jaxenc.models import backend, steps
-from jaxenc.models.architecture import Architecture
+from jaxenc.models.families.ldm.architecture import Architecture
 
 F16 = Architecture()
 SD_VAE = Architecture(widths=(128, 256, 512, 512), attention_levels=(), quantizer="kl")

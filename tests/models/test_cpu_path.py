@@ -7,10 +7,11 @@ from model_files import load_case, publish, relative_error, seeded_model
 
 from jaxenc import load_tokenizer
 from jaxenc.models import steps
-from jaxenc.models.architecture import Architecture
-from jaxenc.models.cpu import convolution, features, layers, network, winograd
+from jaxenc.models.cpu import attention, convolution, features, winograd
 from jaxenc.models.cpu.convolution import Filter, Plane, convolve
-from jaxenc.models.quantizers import best_match
+from jaxenc.models.families.ldm import cpu_network as network
+from jaxenc.models.families.ldm.architecture import Architecture
+from jaxenc.models.families.ldm.quantizers import best_match
 
 # Every kind of layer and of tile: five levels, attention, and shortcuts that change the width.
 DEEP = Architecture(
@@ -84,10 +85,10 @@ def test_blocks_never_reach_past_the_margin(name, rows_at_once, monkeypatch):
         f = Filter(np.empty((0, channels, channels)), None, a)
         for units in [*range(1, 140), 250, 512, 1021]:
             size = 2 * units if a is winograd.DOUBLING else units
-            for tiles in convolution._block_shape(size, size, f):
+            for tiles in convolution.block_shape(size, size, a.tile, convolution.tile_limit(f)):
                 covered = -(-size // (tiles * a.tile)) * tiles
-                assert 1 + covered * a.tile <= convolution._room(size)
-                assert (covered - 1) * a.step + a.window <= convolution._room(size * a.step // a.tile)
+                assert 1 + covered * a.tile <= convolution.room(size)
+                assert (covered - 1) * a.step + a.window <= convolution.room(size * a.step // a.tile)
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_the_whole_network_agrees_with_the_native_one(deep, part, shape):
 def test_bfloat16_stays_close():
     x, kernel = normal(20, 12, 32), normal(3, 3, 32, 8)
     for algorithm in (winograd.TILE_2, winograd.HALVING, winograd.TILE_4, winograd.DOUBLING):
-        f = network._filter((kernel, np.zeros(8, np.float32)), algorithm, bfloat16=True)
+        f = Filter.of(kernel, np.zeros(8, np.float32), algorithm, bfloat16=True)
         got = jax.jit(lambda x, f: convolve(Plane.of(x), f).image)(x, f)
         assert relative_error(got, direct(x, kernel, algorithm)) < 2**-7
 
@@ -151,4 +152,4 @@ def test_attention_over_many_keys_agrees_with_a_plain_softmax():
     scores = queries[0].astype(float) @ keys[0].T / 8**0.5
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
     wanted = weights @ keys[0] / weights.sum(axis=1, keepdims=True)
-    assert relative_error(jax.jit(layers.attend_to)(keys, queries)[0], wanted) < 1e-5
+    assert relative_error(jax.jit(attention.attend_to)(keys, queries)[0], wanted) < 1e-5

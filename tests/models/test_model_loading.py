@@ -236,7 +236,7 @@ def test_a_config_shows_that_a_whole_block_is_missing(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"_class_name": "AutoencoderKLWan"}, "AutoencoderKLWan"),
+        ({"_class_name": "AutoencoderKLCogVideoX"}, "AutoencoderKLCogVideoX"),
         ({"_class_name": "VQModel", "norm_type": "spatial"}, "MoVQ"),
         ({"_class_name": "VQModel", "act_fn": "relu"}, "act_fn is 'relu'"),
         ({"_class_name": "VQModel", "up_block_types": ["ResnetUpsampleBlock2D"]}, "ResnetUpsampleBlock2D"),

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 import jaxenc
 from jaxenc.errors import RequestError
-from jaxenc.models.tokenizer import _in_batches
+from jaxenc.models.compiled import in_batches
 
 PHOTOS = sorted((Path(__file__).parents[2] / "examples" / "photos").glob("*.jpg"))
 
@@ -67,9 +67,7 @@ def test_any_leading_dimensions_with_one_compilation(tiny, images, codes, caplog
 def test_an_accelerator_gets_bounded_batches_of_few_sizes(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     sizes, inputs = [], np.arange(39)
-    out = _in_batches(
-        lambda batch: sizes.append(len(batch)) or -batch, inputs, np.empty(39, int), 1, 256 * 256
-    )
+    out = in_batches(lambda batch: sizes.append(len(batch)) or -batch, inputs, np.empty(39, int), 256 * 256)
     assert sizes == [16, 16, 4, 1, 1, 1]
     np.testing.assert_array_equal(out, -inputs)
 
@@ -123,7 +121,7 @@ def test_sampling_clamps_shifts_and_scales(vae):
 
 def test_an_unknown_scale_is_asked_for(tmp_path):
     case = load_case("diffusers_kl")
-    case.config["latents_std"] = [2.0] * 6
+    case.config["scaling_factor"] = None
     tokenizer, moments = jaxenc.load_tokenizer(publish(case, tmp_path)), np.repeat([3.0, -90], 6)
     assert (tokenizer.scale, tokenizer.shift) == (None, None)
     with pytest.raises(RequestError, match="Pass scale="):

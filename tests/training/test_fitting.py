@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxenc.errors import RequestError
-from jaxenc.models.architecture import Architecture
+from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.training.crops import Crops
 from jaxenc.training.fitting import Fitter, State
 from jaxenc.training.initial import initial_model

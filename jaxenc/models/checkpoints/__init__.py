@@ -1,7 +1,7 @@
-"""From published files to one set of weights under taming's names. Nothing here imports JAX.
+"""From published files to one set of weights under a family's own names. Nothing here imports JAX.
 
-`locate` picks the files, `formats` reads any of them (`torch_file`, `safetensors_file`, `flax_file`),
-`names` renames what was read, and `shapes` and `configs` say which architecture it fits.
+`locate` picks the files, `formats` reads any of them (`torch_file`, `safetensors_file`, `flax_file`), and
+`reader` hands what was read to the family that recognises it. `names` and `configs` hold what families share.
 """
 
 from collections.abc import Callable

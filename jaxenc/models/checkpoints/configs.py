@@ -1,34 +1,61 @@
-"""The config files that come with weights: taming's and LDM's, vqgan-jax's, diffusers' and our own."""
+"""The config files that come with weights. Each family interprets its own, with the helpers here."""
 
 import dataclasses
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import yaml
 
 from jaxenc.errors import RequestError, describe
+from jaxenc.format.normalization import Normalization, Statistics
+from jaxenc.models import families
 
-_DIFFUSERS_CLASSES = {"AutoencoderKL": "kl", "FlaxAutoencoderKL": "kl", "VQModel": "vq"}
-_DIFFUSERS_BLOCKS = {
-    "DownEncoderBlock2D",
-    "UpDecoderBlock2D",
-    "AttnDownEncoderBlock2D",
-    "AttnUpDecoderBlock2D",
-}
+_OWN_SETTINGS = {
+    "jaxenc_model", "architecture", "pixel_range", "resolution",
+    "scale", "shift", "latents_mean", "latents_std",
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """What is known of a model apart from its weights. None, or a field left out, is not stated."""
 
+    family: str | None = None
     architecture: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Whatever else the family needs to read the weights."""
     pixel_range: str | None = None
     resolution: int | None = None
     scale: float | None = None
     shift: float | None = None
+    statistics: Statistics | None = None
+    guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For each setting that no file stated, the value that was assumed and why."""
+
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(self.scale, self.shift, self.statistics)
+
+    def guessing(self, setting: str, words: str) -> Self:
+        return dataclasses.replace(self, guesses={**self.guesses, setting: words})
+
+    def guessing_range(self, pixel_range: str, reason: str) -> Self:
+        words = f"pixel range {pixel_range}, since {reason} (see --pixel_range)"
+        return dataclasses.replace(self.guessing("pixel_range", words), pixel_range=pixel_range)
+
+    def without_guess(self, *settings: str) -> Self:
+        kept = {setting: words for setting, words in self.guesses.items() if setting not in settings}
+        return dataclasses.replace(self, guesses=kept)
+
+    def with_scale(self, scale: float | None, shift: float | None) -> Self:
+        """In place of any other normalisation."""
+        return dataclasses.replace(
+            self.without_guess("normalization"), scale=scale, shift=shift, statistics=None
+        )
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,99 +91,14 @@ def read_config(path: Path) -> ModelConfig | None:
 def _interpret(settings: dict[str, Any]) -> ModelConfig | None:
     if "jaxenc_model" in settings:
         return _own(settings)
-    if "_class_name" in settings or "block_out_channels" in settings:
-        return _diffusers(settings)
-    if "ch_mult" in settings:
-        return _taming(settings, settings, "")
-    return _lightning(settings)
-
-
-def _lightning(node: Any, scale: float | None = None) -> ModelConfig | None:
-    """Descends to the autoencoder's `ddconfig`; a transformer or a diffusion model has it as first stage."""
-    if not isinstance(node, dict):
-        return None
-    params = node.get("params") or node
-    if "first_stage_config" in params:
-        # With `scale_by_std`, training replaces the stated factor by one that it measures.
-        stated = None if params.get("scale_by_std") else params.get("scale_factor")
-        return _lightning(params["first_stage_config"], _number(stated))
-    if "ddconfig" in params:
-        config = _taming(params["ddconfig"], params, str(node.get("target", "")))
-        return dataclasses.replace(config, scale=scale)
-    return _lightning(node.get("model"))
-
-
-def _taming(shape: dict[str, Any], params: dict[str, Any], target: str) -> ModelConfig:
-    _require(params, remap=[None])
-    _require(
-        shape,
-        attn_type=["vanilla", "vanilla-xformers", "none"],
-        use_linear_attn=[False],
-        tanh_out=[False],
-        give_pre_end=[False],
-        resamp_with_conv=[True],
-    )
-    if "${" in str([shape, params.get("embed_dim"), params.get("n_embed")]):
-        return ModelConfig()  # OmegaConf's references: the weights say the same.
-    fields = _integers(shape, res_blocks="num_res_blocks", z_channels="z_channels", stem_width="ch")
-    fields |= _integers(params, embed_dim="embed_dim", codebook_size="n_embed")
-    if "ch" in shape and "ch_mult" in shape:
-        fields["widths"] = [int(int(shape["ch"]) * float(factor)) for factor in shape["ch_mult"]]
-    resolution = _integers(shape, resolution="resolution").get("resolution")
-    if shape.get("attn_type") == "none":
-        fields |= {"attention_levels": (), "mid_attention": False}
-    elif resolution and "attn_resolutions" in shape and "ch_mult" in shape:
-        levels, wanted = range(len(shape["ch_mult"])), shape["attn_resolutions"] or ()
-        fields |= {
-            "attention_levels": [i for i in levels if resolution >> i in wanted],
-            "mid_attention": True,
-        }
-    if "Gumbel" in target:
-        fields["quantizer"] = "gumbel"
-    return ModelConfig(architecture=fields, resolution=resolution)
-
-
-def _diffusers(settings: dict[str, Any]) -> ModelConfig:
-    _require(settings, _class_name=list(_DIFFUSERS_CLASSES), act_fn=["silu", "swish"])
-    if settings.get("norm_type", "group") != "group":
-        raise RequestError(f"unsupported architecture: norm_type is {settings['norm_type']!r}, as in MoVQ.")
-    down, up = settings.get("down_block_types", ()), settings.get("up_block_types", ())
-    if unknown := sorted({*down, *up} - _DIFFUSERS_BLOCKS):
-        raise RequestError(f"unsupported architecture: blocks of type {', '.join(unknown)}.")
-    fields = _integers(
-        settings,
-        res_blocks="layers_per_block",
-        z_channels="latent_channels",
-        embed_dim="vq_embed_dim",
-        codebook_size="num_vq_embeddings",
-        norm_groups="norm_num_groups",
-    )
-    if "block_out_channels" in settings:
-        fields["widths"] = [int(width) for width in settings["block_out_channels"]]
-    if down:
-        fields["attention_levels"] = [i for i, block in enumerate(down) if block.startswith("Attn")]
-        if up and fields["attention_levels"] != [i for i, b in enumerate(up[::-1]) if b.startswith("Attn")]:
-            raise RequestError(
-                "unsupported architecture: the encoder and decoder attend at different levels."
-            )
-    switches = {
-        "mid_attention": "mid_block_add_attention",
-        "quant_conv": "use_quant_conv",
-        "post_quant_conv": "use_post_quant_conv",
-    }
-    fields |= {ours: bool(settings[theirs]) for ours, theirs in switches.items() if theirs in settings}
-    if "_class_name" in settings:
-        fields["quantizer"] = _DIFFUSERS_CLASSES[settings["_class_name"]]
-    # One scale and one shift can't express per-channel statistics, so `sample` must be given them.
-    per_channel = settings.get("latents_mean") or settings.get("latents_std")
-    # Publishers leave diffusers' default of 32 in place, since nothing reads it.
-    size = settings.get("sample_size")
-    return ModelConfig(
-        architecture=fields,
-        resolution=size if isinstance(size, int) and size != 32 else None,
-        scale=None if per_channel else _number(settings.get("scaling_factor")),
-        shift=None if per_channel else _number(settings.get("shift_factor")),
-    )
+    readers = {family: families.files_of(family) for family in families.AUTOENCODERS}
+    require(settings, _class_name=[name for files in readers.values() for name in files.DIFFUSERS_CLASSES])
+    for family, files in readers.items():
+        if config := files.read_config(settings):
+            return dataclasses.replace(config, family=family)
+    if stated := statistics(settings, number(settings.get("scaling_factor"))):
+        return ModelConfig(statistics=stated)
+    return None
 
 
 def _own(settings: dict[str, Any]) -> ModelConfig:
@@ -164,32 +106,50 @@ def _own(settings: dict[str, Any]) -> ModelConfig:
         raise RequestError(
             f"its format is {settings['jaxenc_model']!r}, and this jaxenc reads 1. Upgrade it."
         )
-    if unknown := sorted(
-        set(settings) - {"jaxenc_model", *(f.name for f in dataclasses.fields(ModelConfig))}
-    ):
+    if unknown := sorted(set(settings) - _OWN_SETTINGS):
         raise RequestError(f"unknown settings: {', '.join(unknown)}.")
+    scale, shift = number(settings.get("scale")), number(settings.get("shift"))
+    by_channel = statistics(settings, scale)
+    if by_channel and shift:
+        raise RequestError("it gives both a shift and latents_mean or latents_std; keep one.")
     return ModelConfig(
         architecture=dict(settings.get("architecture", {})),
         pixel_range=settings.get("pixel_range"),
-        resolution=_integers(settings, resolution="resolution").get("resolution"),
-        scale=_number(settings.get("scale")),
-        shift=_number(settings.get("shift")),
+        resolution=integers(settings, resolution="resolution").get("resolution"),
+        scale=None if by_channel else scale,
+        shift=None if by_channel else shift,
+        statistics=by_channel,
     )
 
 
-def _require(settings: Mapping[str, Any], **supported: list[Any]) -> None:
+def statistics(settings: Mapping[str, Any], scale: float | None = None) -> Statistics | None:
+    """From `latents_mean` and `latents_std`. If only one is given, the other changes nothing."""
+    mean, std = (
+        np.array(settings.get(name) or (), float).ravel() for name in ("latents_mean", "latents_std")
+    )
+    if not mean.size and not std.size:
+        return None
+    mean, std = mean if mean.size else np.zeros_like(std), std if std.size else np.ones_like(mean)
+    if mean.size != std.size:
+        raise RequestError(f"latents_mean and latents_std differ in length: {mean.size} and {std.size}.")
+    if not np.isfinite([mean, std]).all() or (std <= 0).any():
+        raise RequestError("latents_mean must be finite, and latents_std finite and positive.")
+    return Statistics(tuple(mean.tolist()), tuple(std.tolist()), 1.0 if scale is None else scale)
+
+
+def require(settings: Mapping[str, Any], **supported: list[Any]) -> None:
     for name, values in supported.items():
         if settings.get(name) is not None and settings[name] not in values:
             wanted = " or ".join(map(str, values))
             raise RequestError(f"unsupported architecture: {name} is {settings[name]!r}, not {wanted}.")
 
 
-def _integers(settings: Mapping[str, Any], **names: str) -> dict[str, Any]:
+def integers(settings: Mapping[str, Any], **names: str) -> dict[str, Any]:
     """The stated ones among `names`, which maps our name for each to theirs."""
     return {ours: int(settings[theirs]) for ours, theirs in names.items() if settings.get(theirs) is not None}
 
 
-def _number(value: Any) -> float | None:
+def number(value: Any) -> float | None:
     if value is not None and not math.isfinite(float(value)):
         raise ValueError(f"{value} is not a finite number")
     return None if value is None else float(value)

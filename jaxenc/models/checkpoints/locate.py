@@ -21,6 +21,7 @@ _USUAL_NAMES = (
     "flax_model.msgpack",
     "last.ckpt",
     "ae.safetensors",
+    "Wan2.?_VAE.pth",
     "model.safetensors",
     "pytorch_model.bin",
 )

@@ -1,20 +1,21 @@
-"""Reads a checkpoint, with its config if it has one, into weights under taming's names."""
+"""Reads a checkpoint, with its config if it has one, into weights under its family's names."""
 
 import contextlib
 import dataclasses
 import functools
+import posixpath
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from jaxenc.errors import RequestError, describe
-from jaxenc.models.architecture import Architecture
-from jaxenc.models.checkpoints import formats, locate, names, shapes
+from jaxenc.models import families
+from jaxenc.models.checkpoints import LazyWeights, formats, locate, names
 from jaxenc.models.checkpoints.configs import ModelConfig, read_config
 
 
@@ -23,10 +24,20 @@ class Checkpoint:
     label: str
     """The file, and its config, as messages name them."""
     weights: dict[str, np.ndarray]
-    """float32 and finite, under taming's names and in torch's layouts. Not yet checked for completeness."""
+    """float32 and finite, under the family's names and in torch's layouts. Some may be missing."""
     naming: names.Naming
-    architecture: Architecture
+    architecture: families.Architecture
     config: ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a family is told of the file that it reads."""
+
+    label: str
+    file_name: str
+    file_format: str
+    has_config: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,55 +77,41 @@ def read_checkpoint(files: locate.Files, path: str, config: LabelledConfig | Non
     if file_format == "archive":
         with _unzipped(local, label) as members:
             return read_checkpoint(members, "", config)
-    with blaming(label):
-        weights, naming, measured_scale = _read_weights(local, file_format)
-        inferred = shapes.infer_architecture(weights) | {"normalized_codebook": naming.family == "llamagen"}
-    stated = config.config if config else ModelConfig()
-    if measured_scale is not None:
-        stated = dataclasses.replace(stated, scale=measured_scale)
-    if stated.pixel_range is None and file_format == "Flax msgpack" and naming.family == "taming":
-        stated = dataclasses.replace(stated, pixel_range="unit")  # As DALL·E mini feeds vqgan-jax.
     label = f"{label} (with {config.label})" if config else label
-    with blaming(label):
-        architecture = _architecture(inferred | dict(stated.architecture))
-    return Checkpoint(label=label, weights=weights, naming=naming, architecture=architecture, config=stated)
+    stated = config.config if config else ModelConfig()
+    origin = Origin(label, posixpath.basename(path), file_format, has_config=config is not None)
+    with blaming(label), formats.open_weights(local, file_format) as stored:
+        family, prefix = _find_family(stored)
+        if stated.family not in (None, family):
+            raise RequestError(f"the config is of the {stated.family} family, and the weights of {family}.")
+        return families.files_of(family).read_checkpoint(stored, prefix, stated, origin)
 
 
-def _read_weights(path: Path, file_format: str) -> tuple[dict[str, np.ndarray], names.Naming, float | None]:
-    """The autoencoder's weights, their naming, and the scale of latents if a diffusion model measured one."""
+def _find_family(stored: LazyWeights) -> tuple[str, str]:
+    """The family's name, and the prefix of its weights' names."""
+    for family in families.AUTOENCODERS:
+        if (prefix := names.find_prefix(stored, families.files_of(family).ANCHOR)) is not None:
+            return family, prefix
+    contents = f"its weights are {names.some(stored)}" if stored else "it has no weights at all"
+    raise RequestError(f"it holds no supported autoencoder (no encoder.conv_in.weight); {contents}.")
+
+
+def read_floats(
+    stored: LazyWeights, prefix: str, wanted: Iterable[str], naming: names.Naming
+) -> dict[str, np.ndarray]:
+    """The `wanted` weights under `prefix`, float32 and finite, by our names."""
     weights = {}
-    with formats.open_weights(path, file_format) as stored:
-        prefix = names.find_prefix(stored)
-        kept = names.model_names(stored, prefix)
-        naming = names.detect_naming(kept)
-        for name in kept:
-            array = stored[prefix + name]()
-            if array.dtype.kind in "iubc":
-                raise RequestError(f"{name} is {array.dtype}, and only floating-point weights are supported.")
-            array = array.astype(np.float32, copy=False)
-            if not np.isfinite(array).all():
-                raise RequestError(f"{name} holds non-finite values (NaN or infinity).")
-            ours = naming.to_taming(name)
-            if ours in weights:
-                raise RequestError(f"{name} is there twice, under two names.")
-            # diffusers' attention has matrices where the others have 1x1 convolutions.
-            weights[ours] = array[:, :, None, None] if array.ndim == 2 and ".attn" in ours else array
-        read_scale = stored.get(prefix.removesuffix("first_stage_model.") + "scale_factor")
-        return weights, naming, read_scale().item() if read_scale else None
-
-
-def _architecture(fields: dict[str, object]) -> Architecture:
-    try:
-        return Architecture.from_json(fields)
-    except TypeError as error:
-        raise RequestError(f"a setting of the architecture has the wrong type ({error}).") from error
-    except RequestError as error:
-        if "norm groups" in str(error) and "norm_groups" not in fields:
-            raise RequestError(
-                f"{error} Weights don't show the number of groups: state it in a config file, and pass that"
-                " as --model_config (`config=` in Python)."
-            ) from error
-        raise
+    for name in wanted:
+        array = stored[prefix + name]()
+        if array.dtype.kind in "iubc":
+            raise RequestError(f"{name} is {array.dtype}, and only floating-point weights are supported.")
+        array = array.astype(np.float32, copy=False)
+        if not np.isfinite(array).all():
+            raise RequestError(f"{name} holds non-finite values (NaN or infinity).")
+        if (ours := naming.to_ours(name)) in weights:
+            raise RequestError(f"{name} is there twice, under two names.")
+        weights[ours] = array
+    return weights
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""The autoencoder rearranged for XLA's CPU backend. `network` is the way in."""
+"""Convolution and attention rearranged for XLA's CPU backend. Each family builds its tuned path from them."""

@@ -34,6 +34,16 @@ def infer_architecture(weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return Counter(ballots).most_common(1)[0][0]
 
     level = r"(?:encoder\.down|decoder\.up)\."
+    levels = range(1 + max(numbers(level + r"(\d+)"), default=0))
+
+    def widths(part: str) -> list[int]:
+        """Where a level is missing from the encoder or the decoder, the other one's stands in."""
+        convolutions = r"{}{}\.block\.\d+\.conv"
+        return [
+            vote(f"level {i}", sizes(convolutions.format(part, i)) or sizes(convolutions.format(level, i)))
+            for i in levels
+        ]
+
     # A KL encoder gives a mean and a variance for each channel that its decoder takes.
     leaving, entering = sizes(r"encoder\.conv_out\."), sizes(r"decoder\.conv_in\.", 1)
     single = bool(entering) and entering[0] in leaving
@@ -51,10 +61,8 @@ def infer_architecture(weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
     joined = bool(matching(r"(post_)?quant_conv\."))
     return {
         "stem_width": vote("encoder.conv_in", stem),
-        "widths": [
-            vote(f"level {i}", sizes(rf"{level}{i}\.block\.\d+\.conv"))
-            for i in range(1 + max(numbers(level + r"(\d+)"), default=0))
-        ],
+        "widths": widths(r"encoder\.down\."),
+        "decoder_widths": widths(r"decoder\.up\."),
         "res_blocks": max(blocks, default=1),
         "attention_levels": numbers(level + r"(\d+)\.attn\."),
         "mid_attention": bool(matching(r"\w+\.mid\.attn_1\.")),
@@ -71,7 +79,9 @@ def _refuse_other_inputs(weights: Mapping[str, np.ndarray]) -> None:
     for name, axis, setting in (("encoder.conv_in", 1, "in_channels"), ("decoder.conv_out", 0, "out_ch")):
         shape = np.shape(weights.get(f"{name}.weight", ()))
         if len(shape) == 5:
-            raise RequestError(f"unsupported architecture: {name}.weight is a 3-D convolution, for video.")
+            raise RequestError(
+                f"unsupported architecture: {name}.weight is a 3-D convolution, and the model isn't Wan's."
+            )
         if len(shape) == 4 and shape[axis] != 3:
             raise RequestError(
                 f"unsupported architecture: {setting} is {shape[axis]}, and only RGB's 3 is supported"

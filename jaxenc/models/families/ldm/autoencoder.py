@@ -10,39 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxenc.models.architecture import Architecture
-from jaxenc.models.blockwise import map_blocks
-from jaxenc.models.quantizers import build_quantizer
+from jaxenc.models.families.ldm.architecture import Architecture
+from jaxenc.models.families.ldm.quantizers import build_quantizer
+from jaxenc.models.layers import Conv, attend
 
 EPSILON = 1e-6
-SCORES_PER_BLOCK = 1 << 22
-"""Attention scores held at once for each image: 16 MB."""
-
-
-class Conv(nnx.Module):
-    """A square convolution that keeps the size, or halves it with `stride=2`."""
-
-    def __init__(self, inputs: int, outputs: int, size: int, *, stride: int = 1, rngs: nnx.Rngs) -> None:
-        bound = (size * size * inputs) ** -0.5
-        shape = (size, size, inputs, outputs)
-        self.kernel = nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound))
-        self.bias = nnx.Param(jnp.zeros(outputs))
-        self.stride = stride
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Computes in the kernel's type, which is how a caller chooses bfloat16."""
-        kernel = self.kernel[...]
-        half = len(kernel) // 2
-        padding = (half, half) if self.stride == 1 else (0, 1)  # taming pads right and bottom only.
-        y = jax.lax.conv_general_dilated(
-            x.astype(kernel.dtype),
-            kernel,
-            (self.stride, self.stride),
-            (padding, padding),
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            preferred_element_type=jnp.float32,
-        )
-        return (y + self.bias[None, None, None]).astype(kernel.dtype)
 
 
 class GroupNorm(nnx.Module):
@@ -82,16 +54,6 @@ class ResnetBlock(nnx.Module):
         h = self.conv1(jax.nn.silu(self.norm1(x)))
         h = self.conv2(jax.nn.silu(self.norm2(h)))
         return h + (x if self.nin_shortcut is None else self.nin_shortcut(x))
-
-
-def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """`softmax(q kᵀ / √c) v` for arrays `[n, positions, c]`, a block of queries at a time."""
-
-    def block(queries: jax.Array) -> jax.Array:
-        scores = jnp.einsum("nqc,nkc->nqk", queries, k, preferred_element_type=jnp.float32)
-        return jax.nn.softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype) @ v
-
-    return map_blocks(block, q, max(1, SCORES_PER_BLOCK // k.shape[1]))
 
 
 class AttnBlock(nnx.Module):
@@ -134,7 +96,7 @@ class Level(nnx.Module):
     """The blocks at one resolution, then the step to the next: down in the encoder, up in the decoder."""
 
     def __init__(self, shape: Architecture, index: int, inputs: int, *, up: bool, rngs: nnx.Rngs) -> None:
-        width, groups = shape.widths[index], shape.norm_groups
+        width, groups = (shape.up_widths if up else shape.widths)[index], shape.norm_groups
         count = shape.res_blocks + up
         attentions = count if index in shape.attention_levels else 0
         self.block = nnx.List(
@@ -152,8 +114,8 @@ class Level(nnx.Module):
 
 
 class Middle(nnx.Module):
-    def __init__(self, shape: Architecture, *, rngs: nnx.Rngs) -> None:
-        width, groups = shape.widths[-1], shape.norm_groups
+    def __init__(self, shape: Architecture, width: int, *, rngs: nnx.Rngs) -> None:
+        groups = shape.norm_groups
         self.block_1 = ResnetBlock(width, width, groups, rngs=rngs)
         self.attn_1 = AttnBlock(width, groups, rngs=rngs) if shape.mid_attention else None
         self.block_2 = ResnetBlock(width, width, groups, rngs=rngs)
@@ -167,7 +129,7 @@ class Encoder(nnx.Module):
         inputs = (shape.stem_width, *shape.widths[:-1])
         self.conv_in = Conv(3, shape.stem_width, 3, rngs=rngs)
         self.down = nnx.List([Level(shape, i, width, up=False, rngs=rngs) for i, width in enumerate(inputs)])
-        self.mid = Middle(shape, rngs=rngs)
+        self.mid = Middle(shape, shape.widths[-1], rngs=rngs)
         self.norm_out = GroupNorm(shape.widths[-1], shape.norm_groups)
         self.conv_out = Conv(shape.widths[-1], outputs, 3, rngs=rngs)
 
@@ -183,12 +145,13 @@ class Encoder(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, shape: Architecture, *, rngs: nnx.Rngs) -> None:
-        inputs = (*shape.widths[1:], shape.widths[-1])
-        self.conv_in = Conv(shape.z_channels, shape.widths[-1], 3, rngs=rngs)
-        self.mid = Middle(shape, rngs=rngs)
+        widths = shape.up_widths
+        inputs = (*widths[1:], widths[-1])
+        self.conv_in = Conv(shape.z_channels, widths[-1], 3, rngs=rngs)
+        self.mid = Middle(shape, widths[-1], rngs=rngs)
         self.up = nnx.List([Level(shape, i, width, up=True, rngs=rngs) for i, width in enumerate(inputs)])
-        self.norm_out = GroupNorm(shape.widths[0], shape.norm_groups)
-        self.conv_out = Conv(shape.widths[0], 3, 3, rngs=rngs)
+        self.norm_out = GroupNorm(widths[0], shape.norm_groups)
+        self.conv_out = Conv(widths[0], 3, 3, rngs=rngs)
 
     def layers(self) -> list[Layer]:
         return [*self.mid.layers(), *(layer for level in reversed(self.up) for layer in level.layers())]

@@ -7,15 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
 from jaxenc.models.aligned import aligned
-from jaxenc.models.architecture import Architecture
-from jaxenc.models.autoencoder import AttnBlock, Autoencoder, Conv, Downsample, GroupNorm, Layer, ResnetBlock
-from jaxenc.models.cpu import layers, winograd
+from jaxenc.models.cpu import winograd
+from jaxenc.models.cpu.attention import Affine, dense, fold
 from jaxenc.models.cpu.convolution import Filter, Plane
+from jaxenc.models.families.ldm import cpu_layers as layers
+from jaxenc.models.families.ldm.architecture import Architecture
+from jaxenc.models.families.ldm.autoencoder import (
+    AttnBlock,
+    Autoencoder,
+    Downsample,
+    GroupNorm,
+    Layer,
+    ResnetBlock,
+)
+from jaxenc.models.layers import Conv
 
 
 def pays_off(architecture: Architecture) -> bool:
@@ -31,7 +40,7 @@ def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     if model.quant_conv is not None:
         matrix, offset = _matrix(model.quant_conv)
         kernel, bias = kernel @ matrix, bias @ matrix + offset
-    conv_out = _filter((kernel, bias), _algorithm(model.architecture.stride), bfloat16=False)
+    conv_out = Filter.of(kernel, bias, _algorithm(model.architecture.stride), bfloat16=False)
     head = Partial(layers.head, _norm(model.encoder.norm_out), conv_out)
     return _chain([stem, *_body(model.encoder.layers(), 1, bfloat16), head])
 
@@ -39,9 +48,9 @@ def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
 def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     """`model.decode`, for a batch of one."""
     stride = model.architecture.stride
-    first = [] if model.post_quant_conv is None else [Partial(layers.dense, _matrix(model.post_quant_conv))]
-    conv_in = _filter(_weights(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
-    conv_out = _filter(_weights(model.decoder.conv_out), _algorithm(1), bfloat16=False)
+    first = [] if model.post_quant_conv is None else [Partial(dense, _matrix(model.post_quant_conv))]
+    conv_in = Filter.of(*_weights(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
+    conv_out = Filter.of(*_weights(model.decoder.conv_out), _algorithm(1), bfloat16=False)
     body = _body(model.decoder.layers(), stride, bfloat16)
     head = Partial(layers.head, _norm(model.decoder.norm_out), conv_out)
     return _chain([*first, Partial(Plane.of), Partial(layers.plain, conv_in), *body, head])
@@ -66,7 +75,9 @@ def _body(modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Partial
             down = isinstance(module, Downsample)
             stride = stride * 2 if down else stride // 2
             algorithm = winograd.HALVING if down else winograd.DOUBLING
-            prepared.append(Partial(layers.plain, _filter(_weights(module.conv), algorithm, bfloat16)))
+            prepared.append(
+                Partial(layers.plain, Filter.of(*_weights(module.conv), algorithm, bfloat16=bfloat16))
+            )
     return prepared
 
 
@@ -78,36 +89,25 @@ def _algorithm(stride: int) -> winograd.Algorithm:
 def _resnet(block: ResnetBlock, algorithm: winograd.Algorithm, bfloat16: bool) -> Partial:
     kernel, bias = _weights(block.conv2)
     shortcut, shortcut_bias = (None, 0) if block.nin_shortcut is None else _matrix(block.nin_shortcut)
-    conv1 = _filter(_weights(block.conv1), algorithm, bfloat16)
-    conv2 = _filter((kernel, bias + shortcut_bias), algorithm, bfloat16)
+    conv1 = Filter.of(*_weights(block.conv1), algorithm, bfloat16=bfloat16)
+    conv2 = Filter.of(kernel, bias + shortcut_bias, algorithm, bfloat16=bfloat16)
     return Partial(layers.resnet, _norm(block.norm1), conv1, _norm(block.norm2), conv2, shortcut)
 
 
 def _attention(block: AttnBlock) -> Partial:
-    # The keys' bias adds the same to all of a query's scores, and its weights sum to 1: four
-    # projections come down to two.
-    (q, q_bias), (k, _), (v, v_bias) = _matrix(block.q), _matrix(block.k), _matrix(block.v)
-    out, out_bias = _matrix(block.proj_out)
-    query, value = (q @ k.T, q_bias @ k.T), (v @ out, v_bias @ out + out_bias)
+    query, value = fold(*map(_matrix, (block.q, block.k, block.v, block.proj_out)))
     return Partial(layers.attention, _norm(block.norm), query, value)
-
-
-def _filter(weights: layers.Affine, algorithm: winograd.Algorithm, bfloat16: bool) -> Filter:
-    transformed = algorithm.transform(weights[0])
-    if bfloat16 and algorithm.tile == 2:  # Larger tiles magnify the rounding about tenfold.
-        transformed = transformed.astype(jnp.bfloat16)
-    return Filter(aligned(transformed), weights[1], algorithm)
 
 
 def _norm(norm: GroupNorm) -> layers.Norm:
     return layers.Norm(np.asarray(norm.scale[...]), np.asarray(norm.bias[...]), norm.groups)
 
 
-def _weights(conv: Conv) -> layers.Affine:
+def _weights(conv: Conv) -> Affine:
     return np.asarray(conv.kernel[...], np.float32), np.asarray(conv.bias[...], np.float32)
 
 
-def _matrix(conv: Conv) -> layers.Affine:
+def _matrix(conv: Conv) -> Affine:
     kernel, bias = _weights(conv)
     return kernel[0, 0], bias
 

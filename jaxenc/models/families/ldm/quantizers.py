@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxenc.models.architecture import Architecture
 from jaxenc.models.blockwise import map_blocks
+from jaxenc.models.families.ldm.architecture import Architecture
 
 SCORES_PER_BLOCK = 1 << 22
 """Scores held at once for each image: 16 MB."""

@@ -2,11 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from jaxenc.errors import RequestError
 
 QuantizerKind = Literal["vq", "gumbel", "kl"]
+
+_ALWAYS_HASHED = (
+    "stem_width", "widths", "res_blocks", "attention_levels", "mid_attention", "z_channels", "embed_dim",
+    "quantizer", "codebook_size", "normalized_codebook", "quant_conv", "post_quant_conv", "norm_groups",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,10 +21,16 @@ class Architecture:
     Levels count from the pixels inwards, and each but the last halves the height and the width.
     """
 
+    family: ClassVar[str] = "ldm"
+    causal: ClassVar[bool] = False
+    time_stride: ClassVar[int] = 1
+
     stem_width: int = 128
     """Channels after the encoder's first convolution: taming's `ch`."""
     widths: tuple[int, ...] = (128, 128, 256, 256, 512)
     """Channels of each level: `ch * ch_mult`, or diffusers' `block_out_channels`."""
+    decoder_widths: tuple[int, ...] | None = None
+    """Where the decoder's differ from the encoder's."""
     res_blocks: int = 2
     """Residual blocks in each level of the encoder. The decoder has one more."""
     attention_levels: tuple[int, ...] = (4,)
@@ -41,6 +52,8 @@ class Architecture:
     def __post_init__(self) -> None:
         # Lists arrive from JSON and YAML; tuples keep the value hashable and comparable.
         object.__setattr__(self, "widths", tuple(self.widths))
+        decoder_widths = tuple(self.decoder_widths or self.widths)
+        object.__setattr__(self, "decoder_widths", None if decoder_widths == self.widths else decoder_widths)
         object.__setattr__(self, "attention_levels", tuple(sorted(set(self.attention_levels))))
         if self.quantizer == "kl":
             object.__setattr__(self, "codebook_size", 0)
@@ -57,7 +70,9 @@ class Architecture:
                 return f"{name} is {getattr(self, name)}, and must be at least 1"
         if self.discrete and self.codebook_size < 1:
             return f"codebook_size is {self.codebook_size}, and must be at least 1"
-        for width in (self.stem_width, *self.widths):
+        if len(self.up_widths) != len(self.widths):
+            return f"the encoder has {len(self.widths)} levels, and the decoder {len(self.up_widths)}"
+        for width in (self.stem_width, *self.widths, *self.up_widths):
             if width < 1 or width % self.norm_groups:
                 return f"a width of {width} doesn't divide into {self.norm_groups} norm groups"
         if not set(self.attention_levels) <= set(range(len(self.widths))):
@@ -78,8 +93,30 @@ class Architecture:
         """True if encoding gives codes, False if it gives moments."""
         return self.quantizer != "kl"
 
+    @property
+    def up_widths(self) -> tuple[int, ...]:
+        """Channels of each of the decoder's levels."""
+        return self.decoder_widths or self.widths
+
+    def live_values(self, height: int, width: int, *, clip: bool) -> int:
+        """Three of the largest activation, which has 2**23 values for f16 at 256 px."""
+        return (
+            3
+            * height
+            * width
+            * max(self.stem_width, *(w >> 2 * level for level, w in enumerate(self.widths)))
+        )
+
+    def hashed_settings(self) -> dict[str, Any]:
+        """A newer field counts only where it isn't at its default, which must mean what older models do."""
+        return {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.name in _ALWAYS_HASHED or getattr(self, field.name) != field.default
+        }
+
     def to_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
+        fields = self.hashed_settings()
         return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 
     @classmethod

@@ -1,24 +1,20 @@
-"""The autoencoder's layers for one image, on the weights that `network` prepares.
+"""The autoencoder's layers for one image, on the weights that `cpu_network` prepares.
 
 Each takes its weights first and its input last.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxenc.models.autoencoder import EPSILON, attend
 from jaxenc.models.blockwise import map_blocks
+from jaxenc.models.cpu.attention import Affine, attend_to, dense
 from jaxenc.models.cpu.convolution import Filter, Plane, convolve, with_margin
-
-Affine = tuple[np.ndarray, np.ndarray]
-"""A matrix and a bias."""
+from jaxenc.models.families.ldm.autoencoder import EPSILON
 
 SEARCH_GROUP = 128
-_KEYS_AT_ONCE, _QUERIES_AT_ONCE = 1024, 256
 
 
 @jax.tree_util.register_dataclass
@@ -37,10 +33,6 @@ class Norm:
         mean = group_mean(x.mean)
         gain = jax.lax.rsqrt(group_mean(x.variance + (x.mean - mean) ** 2) + EPSILON) * self.scale
         return gain, self.bias - mean * gain
-
-
-def dense(affine: Affine, x: jax.Array) -> jax.Array:
-    return x @ affine[0] + affine[1][None, None]
 
 
 def stem(weights: np.ndarray, pixels: jax.Array) -> Plane:
@@ -71,38 +63,6 @@ def attention(norm: Norm, query: Affine, value: Affine, x: Plane) -> Plane:
     normed = (x.image * gain[None, None] + offset[None, None]).reshape(1, x.height * x.width, -1)
     mixed = dense(value, attend_to(normed, dense(query, normed)))
     return dataclasses.replace(Plane.of(x.image + mixed.reshape(x.image.shape)), spare=x.spare)
-
-
-def attend_to(keys: jax.Array, queries: jax.Array) -> jax.Array:
-    """`attend(queries, keys, keys)` for a batch of one, with a running softmax where the keys are many.
-
-    XLA takes scratch space from malloc for each product. With all of a large image's keys in one, the
-    heap would fragment by gigabytes.
-    """
-    _, count, width = keys.shape
-    if count <= 4 * _KEYS_AT_ONCE:
-        return attend(queries, keys, keys)
-    parts = jnp.pad(keys[0], [(0, -count % _KEYS_AT_ONCE), (0, 0)]).reshape(-1, _KEYS_AT_ONCE, width)
-    real = (np.arange(len(parts) * _KEYS_AT_ONCE) < count).reshape(-1, 1, _KEYS_AT_ONCE)
-
-    def block(rows: jax.Array) -> jax.Array:
-        def add(so_far: Any, part: Any) -> tuple[Any, None]:
-            (old_top, total, mixed), (some, is_real) = so_far, part
-            scores = jnp.where(is_real, rows[0] @ some.T * width**-0.5, -jnp.inf)
-            top = jnp.maximum(old_top, scores.max(axis=1, keepdims=True))
-            weights, kept = jnp.exp(scores - top), jnp.exp(old_top - top)
-            return (
-                top,
-                kept * total + weights.sum(axis=1, keepdims=True),
-                kept * mixed + weights @ some,
-            ), None
-
-        nothing = jnp.zeros_like(rows[0])
-        first = (nothing[:, :1] - jnp.inf, nothing[:, :1], nothing)
-        _, total, mixed = jax.lax.scan(add, first, (parts, real))[0]
-        return (mixed / total)[None]
-
-    return map_blocks(block, queries, _QUERIES_AT_ONCE)
 
 
 def plain(conv: Filter, x: Plane) -> Plane:

@@ -1,0 +1,137 @@
+"""This family's config files: taming's and LDM's, vqgan-jax's and diffusers'."""
+
+import dataclasses
+from typing import Any
+
+from jaxenc.errors import RequestError
+from jaxenc.models.checkpoints.configs import ModelConfig, integers, number, require, statistics
+
+DIFFUSERS_QUANTIZERS = {
+    "AutoencoderKL": "kl",
+    "FlaxAutoencoderKL": "kl",
+    "AutoencoderKLFlux2": "kl",
+    "VQModel": "vq",
+}
+FLUX2_PATCH, FLUX2_EPSILON = (2, 2), 1e-4
+_DIFFUSERS_SCALE = 0.18215
+_DIFFUSERS_BLOCKS = {
+    "DownEncoderBlock2D",
+    "UpDecoderBlock2D",
+    "AttnDownEncoderBlock2D",
+    "AttnUpDecoderBlock2D",
+}
+
+
+def read_config(settings: dict[str, Any]) -> ModelConfig | None:
+    if "_class_name" in settings or "block_out_channels" in settings:
+        return _diffusers(settings)
+    if "ch_mult" in settings:
+        return _taming(settings, settings, "")
+    return _lightning(settings)
+
+
+def _lightning(node: Any, scale: float | None = None) -> ModelConfig | None:
+    """Descends to the autoencoder's `ddconfig`; a transformer or a diffusion model has it as first stage."""
+    if not isinstance(node, dict):
+        return None
+    params = node.get("params") or node
+    if "first_stage_config" in params:
+        # With `scale_by_std`, training replaces the stated factor by one that it measures.
+        stated = None if params.get("scale_by_std") else params.get("scale_factor")
+        return _lightning(params["first_stage_config"], number(stated))
+    if "ddconfig" in params:
+        config = _taming(params["ddconfig"], params, str(node.get("target", "")))
+        return dataclasses.replace(config, scale=scale)
+    return _lightning(node.get("model"))
+
+
+def _taming(shape: dict[str, Any], params: dict[str, Any], target: str) -> ModelConfig:
+    require(params, remap=[None])
+    require(
+        shape,
+        attn_type=["vanilla", "vanilla-xformers", "none"],
+        use_linear_attn=[False],
+        tanh_out=[False],
+        give_pre_end=[False],
+        resamp_with_conv=[True],
+    )
+    if "${" in str([shape, params.get("embed_dim"), params.get("n_embed")]):
+        return ModelConfig()  # OmegaConf's references: the weights say the same.
+    fields = integers(shape, res_blocks="num_res_blocks", z_channels="z_channels", stem_width="ch")
+    fields |= integers(params, embed_dim="embed_dim", codebook_size="n_embed")
+    if "ch" in shape and "ch_mult" in shape:
+        fields["decoder_widths"] = None
+        fields["widths"] = [int(int(shape["ch"]) * float(factor)) for factor in shape["ch_mult"]]
+    resolution = integers(shape, resolution="resolution").get("resolution")
+    if shape.get("attn_type") == "none":
+        fields |= {"attention_levels": (), "mid_attention": False}
+    elif resolution and "attn_resolutions" in shape and "ch_mult" in shape:
+        levels, wanted = range(len(shape["ch_mult"])), shape["attn_resolutions"] or ()
+        fields |= {
+            "attention_levels": [i for i in levels if resolution >> i in wanted],
+            "mid_attention": True,
+        }
+    if "Gumbel" in target:
+        fields["quantizer"] = "gumbel"
+    return ModelConfig(architecture=fields, resolution=resolution)
+
+
+def _diffusers(settings: dict[str, Any]) -> ModelConfig:
+    require(settings, act_fn=["silu", "swish"])
+    if settings.get("norm_type", "group") != "group":
+        raise RequestError(f"unsupported architecture: norm_type is {settings['norm_type']!r}, as in MoVQ.")
+    down, up = settings.get("down_block_types", ()), settings.get("up_block_types", ())
+    if unknown := sorted({*down, *up} - _DIFFUSERS_BLOCKS):
+        raise RequestError(f"unsupported architecture: blocks of type {', '.join(unknown)}.")
+    fields = integers(
+        settings,
+        res_blocks="layers_per_block",
+        z_channels="latent_channels",
+        embed_dim="vq_embed_dim",
+        codebook_size="num_vq_embeddings",
+        norm_groups="norm_num_groups",
+    )
+    if "block_out_channels" in settings:
+        fields["widths"] = [int(width) for width in settings["block_out_channels"]]
+        fields["decoder_widths"] = [int(width) for width in settings.get("decoder_block_out_channels") or ()]
+    if down:
+        fields["attention_levels"] = [i for i, block in enumerate(down) if block.startswith("Attn")]
+        if up and fields["attention_levels"] != [i for i, b in enumerate(up[::-1]) if b.startswith("Attn")]:
+            raise RequestError(
+                "unsupported architecture: the encoder and decoder attend at different levels."
+            )
+    switches = {
+        "mid_attention": "mid_block_add_attention",
+        "quant_conv": "use_quant_conv",
+        "post_quant_conv": "use_post_quant_conv",
+    }
+    fields |= {ours: bool(settings[theirs]) for ours, theirs in switches.items() if theirs in settings}
+    if settings.get("_class_name"):
+        fields["quantizer"] = DIFFUSERS_QUANTIZERS[settings["_class_name"]]
+    # Publishers leave diffusers' default of 32 in place, since nothing reads it.
+    size = settings.get("sample_size")
+    config = ModelConfig(
+        architecture=fields, resolution=size if isinstance(size, int) and size != 32 else None
+    )
+    if settings.get("lookup_from_codebook"):
+        config = config.guessing_range("unit", "lookup_from_codebook marks aMUSEd's VQModel")
+    return _with_normalization(config, settings)
+
+
+def _with_normalization(config: ModelConfig, settings: dict[str, Any]) -> ModelConfig:
+    scale, shift = number(settings.get("scaling_factor")), number(settings.get("shift_factor"))
+    if settings.get("_class_name") == "AutoencoderKLFlux2":
+        rows, columns = map(int, settings.get("patch_size") or FLUX2_PATCH)
+        epsilon = float(settings.get("batch_norm_eps", FLUX2_EPSILON))
+        config = dataclasses.replace(config, details={"batch_norm": ((rows, columns), epsilon)})
+        return dataclasses.replace(config, statistics=statistics(settings, scale))
+    if "scaling_factor" not in settings:  # SD 1.5's and 2.1's configs are older than the setting.
+        scale = _DIFFUSERS_SCALE
+        config = config.guessing(
+            "normalization", f"scale {scale}, diffusers' default for a config without one"
+        )
+    if by_channel := statistics(settings, scale):
+        if shift:
+            config = config.guessing("normalization", "that latents_mean takes the place of shift_factor")
+        return dataclasses.replace(config, statistics=by_channel)
+    return dataclasses.replace(config, scale=scale, shift=shift)

@@ -1,0 +1,61 @@
+"""This family's networks for a platform: `cpu_network` on a CPU, XLA's own convolution elsewhere."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.tree_util import Partial
+
+from jaxenc.models.backend import Precision
+from jaxenc.models.families.ldm import cpu_network
+from jaxenc.models.families.ldm.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.quantizers import DiagonalGaussian, best_match
+from jaxenc.models.precision import narrowed, uses_bfloat16, with_products
+
+
+def encoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
+    is_tuned = _is_tuned(model, platform)
+    bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
+    if is_tuned:
+        network = cpu_network.encoder(model, bfloat16=bfloat16)
+    else:
+        # The last layers stay float32, so that what is searched or stored isn't rounded to 8 bits.
+        body = narrowed(model.encoder, keep=("conv_out",)) if bfloat16 else model.encoder
+        network = Partial(_in_turn, [body, model.quant_conv])
+    return Partial(_encode, with_products(network, bfloat16=bfloat16), _quantizer(model, precision, platform))
+
+
+def decoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
+    is_tuned = _is_tuned(model, platform)
+    bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
+    modules: list[Any] = [Partial(type(model.quantize).decode, model.quantize)]
+    if is_tuned:
+        modules.append(cpu_network.decoder(model, bfloat16=bfloat16))
+    else:
+        modules += [model.post_quant_conv, narrowed(model.decoder) if bfloat16 else model.decoder]
+    return with_products(Partial(_in_turn, modules), bfloat16=bfloat16)
+
+
+def _is_tuned(model: Autoencoder, platform: str) -> bool:
+    return platform == "cpu" and cpu_network.pays_off(model.architecture)
+
+
+def _encode(network: Partial, quantizer: Partial, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    latents = network(pixels)
+    return quantizer(latents), latents
+
+
+def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Partial:
+    if isinstance(model.quantize, DiagonalGaussian):
+        return Partial(DiagonalGaussian.encode, model.quantize)
+    if platform == "cpu":
+        return cpu_network.search(*model.quantize.scoring())
+    # A TPU's "high" keeps 16 bits, for half the work of "highest". A GPU's is TF32, which keeps 11.
+    products = "high" if (precision, platform) == ("fast", "tpu") else "highest"
+    return Partial(
+        lambda table, offsets, z: best_match(table, offsets, z, products), *model.quantize.scoring()
+    )
+
+
+def _in_turn(modules: list[Any], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda x, module: x if module is None else module(x), modules, x)

@@ -1,0 +1,72 @@
+"""Reads Wan's checkpoints, in diffusers' layout or as their publishers' single files."""
+
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxenc.errors import RequestError
+from jaxenc.models.checkpoints import LazyWeights
+from jaxenc.models.checkpoints.configs import ModelConfig, integers, number, statistics
+from jaxenc.models.checkpoints.names import model_names
+from jaxenc.models.checkpoints.reader import Checkpoint, Origin, read_floats
+from jaxenc.models.families.wan import names, shapes
+from jaxenc.models.families.wan.architecture import Architecture
+from jaxenc.models.families.wan.statistics import BY_CHANNELS
+
+ANCHOR = re.compile(r"(|.*\.)(?:encoder|decoder)\.(?:norm_out|head\.0)\.gamma")
+DIFFUSERS_CLASSES = ("AutoencoderKLWan", "AutoencoderKLQwenImage")
+
+
+def read_config(settings: dict[str, Any]) -> ModelConfig | None:
+    if settings.get("_class_name") not in DIFFUSERS_CLASSES and (
+        "_class_name" in settings or "temperal_downsample" not in settings
+    ):
+        return None
+    fields = integers(
+        settings, stem_width="base_dim", res_blocks="num_res_blocks", embed_dim="z_dim", patch="patch_size"
+    )
+    if "stem_width" in fields and "dim_mult" in settings:
+        decoder_width = int(settings.get("decoder_base_dim") or fields["stem_width"])
+        fields["widths"] = [fields["stem_width"] * int(factor) for factor in settings["dim_mult"]]
+        fields["decoder_widths"] = [decoder_width * int(factor) for factor in settings["dim_mult"]]
+    if "temperal_downsample" in settings:  # diffusers' spelling.
+        fields["time_levels"] = [
+            level for level, halves in enumerate(settings["temperal_downsample"]) if halves
+        ]
+    if "is_residual" in settings:
+        fields["level_shortcuts"] = bool(settings["is_residual"])
+    config = ModelConfig(architecture=fields, statistics=statistics(settings))
+    if number(settings.get("scaling_factor")) not in (None, 1):
+        return config.guessing("scaling_factor", "that scaling_factor is unused, as it is in Wan's pipelines")
+    return config
+
+
+def read_checkpoint(stored: LazyWeights, prefix: str, stated: ModelConfig, origin: Origin) -> Checkpoint:
+    kept = model_names(stored, prefix)
+    outer = names.outer_naming(kept)
+    weights = read_floats(stored, prefix, kept, outer)
+    try:
+        architecture = Architecture(**shapes.infer_architecture(weights) | dict(stated.architecture))
+    except TypeError as error:
+        raise RequestError(
+            f"a setting of the architecture is unknown or of the wrong type ({error})."
+        ) from error
+    naming = names.whole_naming(outer, architecture)
+    weights = {naming.to_ours(name): _squeezed(name, weights[outer.to_ours(name)]) for name in kept}
+    if not stated.normalization.is_known and architecture.embed_dim in BY_CHANNELS:
+        model, published = BY_CHANNELS[architecture.embed_dim]
+        stated = dataclasses.replace(stated, statistics=published).guessing(
+            "normalization", f"{model}'s published latent statistics, since the files hold none"
+        )
+    return Checkpoint(
+        label=origin.label, weights=weights, naming=naming, architecture=architecture, config=stated
+    )
+
+
+def _squeezed(name: str, weight: np.ndarray) -> np.ndarray:
+    """Files give a norm's vector its input's rank, and most 1x1 convolutions an axis of time."""
+    if name.endswith(".gamma") and weight.shape[1:] in ((1, 1), (1, 1, 1)):
+        return weight.reshape(-1)
+    return weight[:, :, 0] if weight.shape[2:] == (1, 1, 1) else weight
