@@ -13,6 +13,7 @@ from jaxenc.dataset import verify as verification
 from jaxenc.job.status import read_dataset, read_status, skipped_samples
 from jaxenc.options import option, required
 from jaxenc.storage.store import Store
+from jaxenc.wording import counted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,8 @@ def status(settings: StatusSettings) -> int:
     skipped = skipped_samples(store, read_dataset(store)) if settings.skipped or not settings.json else ()
     if settings.json and settings.skipped:  # Streamed, since there may be millions.
         sys.stdout.write(json.dumps(report)[:-1] + ', "skipped_samples": [')
-        sys.stdout.writelines(", " * bool(i) + json.dumps(entry) for i, entry in enumerate(skipped))
+        for count, entry in enumerate(skipped):
+            sys.stdout.write(f", {json.dumps(entry)}" if count else json.dumps(entry))
         print("]}")
     elif settings.json:
         print(json.dumps(report))
@@ -48,7 +50,7 @@ def _status_lines(report: dict[str, Any]) -> list[str]:
     shards = (
         "no plan yet"
         if report["shards"] is None
-        else f"{report['finished_shards']:,} of {report['shards']:,} shards"
+        else f"{report['finished_shards']:,} of {counted(report['shards'], 'shard')}"
     )
     counts = ", ".join(f"{report[name]:,} {name}" for name in ("written", "filtered", "skipped"))
     lines = [f"{'Complete' if report['complete'] else 'Not complete'}: {shards}; {counts}."]
@@ -105,12 +107,15 @@ def verify(settings: VerifySettings) -> int:
 
 def decode(settings: decoding.DecodeSettings) -> int:
     start_backend()
-    count, (height, width) = decoding.decode(settings, display.say)
+    done = decoding.decode(settings, display.say)
+    sizes = f"in {len(done.sizes)} sizes" if len(done.sizes) > 1 else "of {}x{}".format(*done.sizes.pop())
+    movies = f", and wrote {counted(done.movies, 'clip')} as MP4" if done.movies else ""
     places = " and ".join(filter(None, (settings.output, settings.grid)))
-    display.say(f"Decoded {count:,} pictures of {height}x{width}: see {places}.")
+    display.say(f"Decoded {counted(done.pictures, 'picture')} {sizes}{movies}: see {places}.")
     return 0
 
 
 def export(settings: exporting.ExportSettings) -> int:
-    display.say(f"Exported {exporting.export(settings, display.say):,} records to {settings.output}.")
+    count = exporting.export(settings, display.say)
+    display.say(f"Exported {counted(count, 'record')} to {settings.output}.")
     return 0

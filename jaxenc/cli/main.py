@@ -29,7 +29,7 @@ COMMANDS = {
     "preview": Command("jobs:preview", "Try a few samples with encode's flags before a long job."),
     "status": Command("datasets:status", "Show progress and counts, during a job or after it."),
     "verify": Command("datasets:verify", "Read every record, and check counts and checksums."),
-    "decode": Command("datasets:decode", "Turn codes back into PNG pictures."),
+    "decode": Command("datasets:decode", "Turn codes back into PNG pictures or MP4 clips."),
     "export": Command("datasets:export", "Write parquet, WebDataset, HDF5 or npy for other trainers.", True),
     "train": Command("jobs:train", "Train or fine-tune a VQ tokenizer.", True),
     "tpu launch": Command("tpu:launch", "Run a job on a TPU slice through gcloud, and follow it."),

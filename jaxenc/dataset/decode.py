@@ -1,38 +1,38 @@
-"""Codes back to PNG files. They are named by record number, since keys may repeat or hold anything."""
+"""Codes back to PNG or MP4 files. They are named by record number, since keys may repeat or hold anything."""
 
 import dataclasses
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxenc.dataset import sheet
+from jaxenc.dataset import movie, npy_codes, sheet
 from jaxenc.dataset.checks import safe_names
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.errors import RequestError
+from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, TIME, specs_of
 from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
 from jaxenc.options import option, require_at_least, required
-from jaxenc.storage import locations, streams
+from jaxenc.storage import failures
 from jaxenc.storage.store import Store
 from jaxenc.transforms.geometry import parse_resolution
+from jaxenc.wording import counted
 
 _SHEET_PICTURES = 64
-_LEAST_FLAT = 64  # Fewer codes in a row are more likely one row of a grid.
-_VIEW_COUNTS = (1, 2, 10)
-
-Frames = Iterator[tuple[str, np.ndarray]]
-"""Each picture's file name, less `.png`, and its codes."""
+_LINE_PICTURES = 1000
+_IS_OURS = {"png": sheet.is_ours, "mp4": movie.is_ours}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeSettings:
     input: str = required("An encoded dataset, or a .npy file of codes.")
-    output: str | None = option(None, "A folder for the PNG files.")
+    output: str | None = option(None, "A folder for the PNG or MP4 files.")
     grid: str | None = option(None, "A PNG file for a sheet of the first 64 pictures.")
     limit: int | None = option(None, "Decode only the first N records.")
+    clip_format: Literal["png", "mp4"] = option("png", "Write a clip frame by frame, or as a playable file.")
+    fps: float | None = option(None, "The MP4 files' frames a second. By default the record's own, or 16.")
     model: str | None = option(None, "For a .npy file, or if the dataset's own model has moved.")
     model_config: str | None = option(None, "The model's config file, if it isn't beside the weights.")
     pixel_range: Literal["unit", "signed"] | None = option(None, "For a .npy file. By default the model's.")
@@ -44,152 +44,157 @@ class DecodeSettings:
         require_at_least(1, limit=self.limit)
         if not self.output and not self.grid:
             raise RequestError("`decode` needs --output, --grid or both")
+        if self.clip_format == "mp4" and not self.output:
+            raise RequestError("--clip_format=mp4 needs --output")
+        if self.fps is not None and (self.clip_format != "mp4" or not 0.01 <= self.fps <= 1000):
+            raise RequestError(f"--fps={self.fps:g}: it is for --clip_format=mp4, and from 0.01 to 1000")
 
 
-def decode(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[int, tuple[int, ...]]:
-    """Returns the number of pictures decoded, and their height and width."""
-    store = Store(settings.output) if settings.output else None
-    grid = sheet.Sheet(settings.grid) if settings.grid else None
-    earlier = _earlier_pictures(store) if store else set()
+class Encoded(NamedTuple):
+    """One view of a still or a clip."""
+
+    name: str
+    """Its file's, less the extension."""
+    codes: np.ndarray
+    is_clip: bool
+    fps: float | None
+
+
+@dataclasses.dataclass
+class Decoded:
+    pictures: int = 0
+    """Stills and frames."""
+    movies: int = 0
+    sizes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+
+
+def decode(settings: DecodeSettings, log: Callable[[str], None]) -> Decoded:
+    if settings.clip_format == "mp4":
+        movie.require_av()
+    with failures.denial_is_a_request_error():
+        folder = _Folder(settings, log) if settings.output else None
+        grid = sheet.Sheet(settings.grid) if settings.grid else None
     is_array = settings.input.lower().endswith(".npy")
-    tokenizer, frames = _from_array(settings) if is_array else _from_dataset(settings, log)
-    first, count = [], 0
+    tokenizer, encoded = _from_array(settings, log) if is_array else _from_dataset(settings, log)
+    first: list[np.ndarray] = []
+    done = Decoded()
     try:
-        for name, codes in itertools.islice(frames, None if store else _SHEET_PICTURES):
-            picture = tokenizer.decode(codes, mask_id=settings.mask_id, mask_as=settings.mask_as)
-            count += 1
-            if store:
-                if f"{name}.png" in earlier:
-                    _require_ours(store, f"{name}.png")
-                store.write(f"{name}.png", sheet.png(picture))
-            if count <= _SHEET_PICTURES:
-                first.append(picture)
-            if not count % 1000:
-                log(f"{count:,} pictures so far.")
+        for one in encoded:
+            decoder = tokenizer.decode_video if one.is_clip else tokenizer.decode
+            pixels = decoder(one.codes, mask_id=settings.mask_id, mask_as=settings.mask_as)
+            frames = pixels if one.is_clip else pixels[None]
+            first += map(np.copy, frames[: _SHEET_PICTURES - len(first)])
+            done.sizes.add(frames.shape[1:3])
+            if folder:
+                folder.write(one, frames)
+                done.movies, before = folder.movies, done.pictures
+                done.pictures += len(frames)
+                if before // _LINE_PICTURES < done.pictures // _LINE_PICTURES:
+                    log(f"{done.pictures:,} pictures so far.")
+            else:
+                done.pictures = len(first)
+                if len(first) == _SHEET_PICTURES:
+                    break
     finally:
-        if store:
-            store.sweep()
-    if not count:
+        if folder:
+            folder.store.sweep()
+    if not first:
         raise RequestError(f"{settings.input} holds no codes")
+    if settings.clip_format == "mp4" and not done.movies:
+        log("warning: --clip_format=mp4 had no effect: these are all stills.")
     if grid:
         grid.save(first)
-    return count, first[0].shape[:2]
+    return done
 
 
-def _earlier_pictures(store: Store) -> set[str]:
-    """Looks at a few of them, so that someone's own folder is refused before any work."""
-    store.require_writable()
-    names = sorted(name for name in store.names() if not name.startswith("."))
-    for name in (*(name for name in names if not name.endswith(".png")), *names[:: 1 + len(names) // 100]):
-        _require_ours(store, name)
-    return set(names)
+class _Folder:
+    """`--output`. Only files that an earlier `decode` wrote are replaced."""
+
+    def __init__(self, settings: DecodeSettings, log: Callable[[str], None]) -> None:
+        self.store, self._settings, self._log = Store(settings.output or ""), settings, log
+        self.movies, self._has_guessed = 0, False
+        self.store.require_writable()
+        names = sorted(name for name in self.store.names() if not name.startswith("."))
+        # A few are read now, so that someone's own folder is refused before any work.
+        strange = [name for name in names if name.rpartition(".")[2] not in _IS_OURS]
+        for name in (*strange, *names[:: 1 + len(names) // 100]):
+            self._require_ours(name)
+        self._earlier = set(names)
+
+    def write(self, encoded: Encoded, frames: np.ndarray) -> None:
+        if not encoded.is_clip:
+            self._put(f"{encoded.name}.png", sheet.png(frames[0]))
+        elif self._settings.clip_format == "png":
+            for number, frame in enumerate(frames):
+                self._put(f"{encoded.name}_frame{number:03d}.png", sheet.png(frame))
+        else:
+            fps = self._settings.fps or encoded.fps
+            if fps is None and not self._has_guessed:
+                self._has_guessed = True
+                self._log(f"The clips' rate isn't stored, so they play at --fps={movie.DEFAULT_FPS:g}.")
+            self._put(f"{encoded.name}.mp4", movie.mp4(frames, fps or movie.DEFAULT_FPS))
+            self.movies += 1
+
+    def _put(self, name: str, data: bytes) -> None:
+        if name in self._earlier:
+            self._require_ours(name)
+        self.store.write(name, data)
+
+    def _require_ours(self, name: str) -> None:
+        is_ours = _IS_OURS.get(name.rpartition(".")[2])
+        if is_ours is None or not is_ours(self.store.read(name) or b""):
+            raise RequestError(
+                f"{self.store.url} already holds other files ({name}); choose an empty or new --output"
+            )
 
 
-def _require_ours(store: Store, name: str) -> None:
-    if not name.endswith(".png") or not sheet.is_ours(store.read(name) or b""):
-        raise RequestError(f"{store.url} already holds other files ({name}); choose an empty or new --output")
+def _each_view(name: str, codes: np.ndarray, axes: tuple[str, ...], fps: float | None) -> Iterator[Encoded]:
+    outer = axes[: axes.index(TIME if TIME in axes else HEIGHT)]
+    for place in np.ndindex(codes.shape[: len(outer)]):
+        suffix = "".join(f"_{axis or 'axis'}{at:03d}" for axis, at in zip(outer, place, strict=True))
+        yield Encoded(name + suffix, codes[place], TIME in axes, fps)
 
 
-def _each_frame(name: str, codes: np.ndarray, axes: list[str]) -> Frames:
-    for place in np.ndindex(codes.shape[: len(axes)]):
-        yield name + "".join(f"_{axis}{at:03d}" for axis, at in zip(axes, place, strict=True)), codes[place]
-
-
-def _from_dataset(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[Tokenizer, Frames]:
+def _from_dataset(
+    settings: DecodeSettings, log: Callable[[str], None]
+) -> tuple[Tokenizer, Iterator[Encoded]]:
     dataset = open_dataset(settings.input, allow_unfinished=True)
     if not len(dataset):
         raise RequestError(f"{settings.input} holds no records")
     if not dataset.manifest["complete"]:
         log(f"warning: {describe_unfinished(settings.input, dataset.manifest)}.")
     model = dataset.manifest["model"]
-    size = tuple(side * model["stride"] for side in model["frame_shape"][:2])
+    size = tuple(side and side * model["stride"] for side in model["frame_shape"][:2])
     if settings.pixel_range not in (None, model["pixel_range"]) or (
         settings.resolution and parse_resolution(settings.resolution) != size
     ):
         raise RequestError("a dataset knows its own --pixel_range and --resolution; they are for .npy files")
-    names = [name for name, field in dataset.manifest["fields"].items() if field.get("role") == "codes"]
-    stems = {name: re.sub("_(codes|moments)$", "", name) for name in names}
-    stems = stems if len(set(stems.values())) == len(names) else {name: name for name in names}
+    specs = {name: spec for name, spec in specs_of(dataset.manifest).items() if spec.role in PICTURE_ROLES}
+    stems = {name: re.sub("_(codes|moments)$", "", name) for name in specs}
+    stems = stems if len(set(stems.values())) == len(specs) else {name: name for name in specs}
     parts = safe_names(stems.values())
 
-    def frames() -> Frames:
+    def each() -> Iterator[Encoded]:
         for number, record in enumerate(itertools.islice(dataset, settings.limit)):
-            for name in (name for name in names if record[name] is not None):
-                axes = ["view"] * len(model["view_shape"])
-                axes += ["frame"] * (record[name].ndim - len(axes) - len(model["frame_shape"]))
-                field = f"_{parts[stems[name]]}" * (len(names) > 1)
-                yield from _each_frame(f"{number:06d}{field}", record[name], axes)
+            for name, spec in specs.items():
+                if record[name] is not None:
+                    field = f"_{parts[stems[name]]}" if len(specs) > 1 else ""
+                    yield from _each_view(
+                        f"{number:06d}{field}", record[name], spec.axes, movie.rate_of(record)
+                    )
 
-    return dataset.tokenizer(settings.model, config=settings.model_config), frames()
+    return dataset.tokenizer(settings.model, config=settings.model_config), each()
 
 
-def _from_array(settings: DecodeSettings) -> tuple[Tokenizer, Frames]:
-    """The first axis counts records; two more before the grid are views and frames."""
+def _from_array(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[Tokenizer, Iterator[Encoded]]:
     if settings.model is None:
         raise RequestError("a .npy file doesn't say which model made it; give --model")
-    try:
-        with streams.local_path(locations.normalise(settings.input), streams.Access()) as path:
-            codes = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError, EOFError) as error:
-        raise RequestError(f"can't read {settings.input} as an array: {error}") from None
+    codes = npy_codes.open_codes(settings.input)
     tokenizer = load_tokenizer(settings.model, settings.pixel_range, config=settings.model_config)
-    split = codes.ndim - (tokenizer.kind != "vq")
-    places, channels = codes.shape[:split], codes.shape[split:]
-    found = _grid_of(places, tokenizer, settings.resolution)
-    if found is None or not codes.size:
-        last = ", with their channels last" * (tokenizer.kind != "vq")
-        raise RequestError(
-            f"{settings.input}: can't tell the grid of codes of shape {list(codes.shape)}. They must be "
-            f"[..., h, w] or [..., h * w]{last}; give --resolution=HxW, in pixels: {tokenizer.stride} "
-            "to a code"
-        )
-    leading, grid = found
-    records = codes.reshape(*(leading or (1,)), *grid, *channels)[: settings.limit]
-    _require_valid(records, tokenizer, settings)
-    inner = max(0, len(leading) - 1)
-    axes = ["view", "frame"][2 - inner :] if inner <= 2 else ["axis"] * inner
-    each = (_each_frame(f"{number:06d}", record, axes) for number, record in enumerate(records))
+    records, axes = npy_codes.as_records(codes, settings.input, tokenizer, settings.resolution)
+    if tokenizer.time_stride > 1 and TIME not in axes:
+        log(f"Taking these for {counted(len(records), 'still')}. Clips are [records, t, h, w, c].")
+    records = records[: settings.limit]
+    npy_codes.require_valid(records, settings.input, tokenizer, settings.mask_id, settings.mask_as)
+    each = (_each_view(f"{number:06d}", record, axes, None) for number, record in enumerate(records))
     return tokenizer, itertools.chain.from_iterable(each)
-
-
-def _grid_of(
-    places: tuple[int, ...], tokenizer: Tokenizer, resolution: str | None
-) -> tuple[tuple[int, ...], tuple[int, int]] | None:
-    """The leading axes and the grid. None rather than a guess that may be wrong."""
-    if not places:
-        return None
-    if resolution:
-        height, width = parse_resolution(resolution)
-        if height % tokenizer.stride or width % tokenizer.stride:
-            raise RequestError(
-                f"--resolution={resolution}: {tokenizer.name} needs multiples of {tokenizer.stride}"
-            )
-        grid = (height // tokenizer.stride, width // tokenizer.stride)
-        if places[-2:] == grid:
-            return places[:-2], grid
-        return (places[:-1], grid) if places[-1] == math.prod(grid) else None
-    side = math.isqrt(places[-1])
-    is_usual = places[-1] == (tokenizer.resolution // tokenizer.stride) ** 2
-    if not is_usual and len(places) > 1 and places[-1] == places[-2]:
-        return places[:-2], (places[-1], places[-1])
-    may_be_flat = side**2 == places[-1] >= _LEAST_FLAT and (len(places) < 3 or places[-2] in _VIEW_COUNTS)
-    return (places[:-1], (side, side)) if is_usual or (may_be_flat and tokenizer.kind != "pixels") else None
-
-
-def _require_valid(records: np.ndarray, tokenizer: Tokenizer, settings: DecodeSettings) -> None:
-    """Finds a bad code before any picture is written. The tokenizer says what is wrong with it."""
-    if records.dtype.kind not in "iuf":
-        raise RequestError(f"{settings.input} holds {records.dtype}, which can't be codes")
-    for number, record in enumerate(records):
-        if tokenizer.kind == "kl":
-            wrong = ~np.isfinite(record)
-        else:
-            wrong = ((record < 0) | (record >= (tokenizer.codebook_size or 256))) & (
-                record != settings.mask_id
-            )
-        try:
-            if wrong.any():
-                tokenizer.decode(record, mask_id=settings.mask_id, mask_as=settings.mask_as)
-        except RequestError as error:
-            hint = str(error).replace("as the mask id", "as --mask_id")
-            raise RequestError(f"{settings.input}, record {number}: {hint}") from None

@@ -42,13 +42,30 @@ class Sheet:
             raise RequestError(f"--grid={url}: that exists, and jaxenc didn't make it; choose another name")
 
     def save(self, pictures: Sequence[np.ndarray], *, together: int = 1) -> None:
-        """Pictures of one size, in rows. Each run of `together` stays in one row."""
-        columns = together * math.ceil(math.sqrt(len(pictures)) / together)
-        height, width = (side + _GAP for side in pictures[0].shape[:2])
-        rows = math.ceil(len(pictures) / columns)
-        sheet = np.full((rows * height - _GAP, columns * width - _GAP, 3), 255, np.uint8)
-        for i, picture in enumerate(pictures):
-            top, left = i // columns * height, i % columns * width
-            sheet[top : top + height - _GAP, left : left + width - _GAP] = picture
+        """Pictures of any sizes, in rows. Each run of `together` stays in one row."""
+        places = _places([picture.shape[:2] for picture in pictures], together)
+        boxes = [
+            (slice(top, top + picture.shape[0]), slice(left, left + picture.shape[1]))
+            for picture, (top, left) in zip(pictures, places, strict=True)
+        ]
+        size = max(rows.stop for rows, _ in boxes), max(columns.stop for _, columns in boxes)
+        sheet = np.full((*size, 3), 255, np.uint8)
+        for picture, box in zip(pictures, boxes, strict=True):
+            sheet[box] = picture
         self._store.write(self._name, png(sheet))
         self._store.sweep()
+
+
+def _places(sizes: Sequence[tuple[int, ...]], together: int) -> list[tuple[int, int]]:
+    """The top and left of each picture. A row holds about as many pictures as there are rows."""
+    columns = together * math.ceil(math.sqrt(len(sizes)) / together)
+    room = columns * sum(width + _GAP for _, width in sizes) // len(sizes)
+    places, top, bottom, left = [], 0, 0, 0
+    for start in range(0, len(sizes), together):
+        run = sizes[start : start + together]
+        if left and left + sum(width + _GAP for _, width in run) > room:
+            top, left = bottom, 0
+        for height, width in run:
+            places.append((top, left))
+            bottom, left = max(bottom, top + height + _GAP), left + width + _GAP
+    return places

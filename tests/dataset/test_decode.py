@@ -1,15 +1,18 @@
 """`jaxenc decode`, of datasets and of .npy files."""
 
+import io
 import os
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from making import noise, npy, png, write
+from made_up import write_dataset
+from making import clip, noise, npy, png, write
 from PIL import Image
 
 import jaxenc
-from jaxenc.dataset import decode, reader
+from jaxenc.dataset import decode, movie, npy_codes, reader, sheet
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +30,12 @@ def pictures(folder="png"):
     return {path.stem: np.asarray(Image.open(path)) for path in sorted(Path(folder).iterdir())}
 
 
+def played(file):
+    with av.open(file) as container:
+        frames = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        return frames, float(container.streams.video[0].average_rate)
+
+
 def test_images_with_a_limit_and_a_grid(cli, images, tiny):
     cli("decode", f"--input={images}", "--output=png", "--limit=5", "--grid=new/grid.png")
     wanted = {f"{n:06d}": tiny.decode(jaxenc.open_dataset(images)[n]["image_codes"]) for n in range(5)}
@@ -41,6 +50,56 @@ def test_clips_frame_by_frame(cli, clips, tiny, compiled_once):
     frames = [tiny.decode(record["video_codes"]) for record in jaxenc.open_dataset(clips)][:2]
     wanted = {f"{n:06d}_frame{i:03d}": frame for n, clip in enumerate(frames) for i, frame in enumerate(clip)}
     np.testing.assert_equal(pictures(), wanted)
+
+
+def test_clips_as_playable_files(cli, clips, images, tiny, compiled_once):
+    flags = (f"--input={clips}", "--output=out", "--clip_format=mp4")
+    assert "play at --fps=16" in cli("decode", *flags).err
+    assert "wrote 3 clips as MP4" in cli("decode", *flags, "--fps=29.97").err
+    for number, record in enumerate(jaxenc.open_dataset(clips)):
+        frames, rate = played(f"out/{number:06d}.mp4")
+        wanted = tiny.decode(record["video_codes"])
+        assert (frames.shape, rate) == (wanted.shape, pytest.approx(29.97))
+        assert np.abs(frames.mean(-1) - wanted.mean(-1)).mean() < 4
+    write({"out/000001.mp4": clip([0])})
+    assert "already holds other files (000001.mp4)" in cli("decode", *flags, exit=2).err
+    assert (
+        "no effect"
+        in cli("decode", f"--input={images}", "--output=png", "--clip_format=mp4", "--limit=1").err
+    )
+
+
+def test_a_movie_keeps_its_colours_and_may_have_odd_sides():
+    colours = np.array([[200, 30, 30], [30, 200, 30], [0, 0, 0], [255, 255, 255]], np.uint8)
+    frames, _ = played(io.BytesIO(movie.mp4(np.broadcast_to(colours[:, None, None], (4, 15, 21, 3)), 8)))
+    assert frames.shape == (4, 16, 22, 3)
+    assert np.abs(frames.astype(int) - colours[:, None, None]).max() <= 4
+
+
+def test_a_video_models_clip_is_decoded_whole_at_its_own_rate(cli, tmp_path, monkeypatch):
+    class Causal:
+        def decode_video(self, moments, **_):
+            return np.zeros((1 + 4 * (len(moments) - 1), 16, 16, 3), np.uint8)
+
+    rows = [{"key": "a", "fps": 12.5, "video_moments": np.zeros((3, 2, 2, 4), np.float16)}]
+    roles = {"video_moments": ("moments", "time", "height", "width", "channel")}
+    path = write_dataset(tmp_path / "codes", rows, 1, roles, model={"kind": "kl"})
+    monkeypatch.setattr(reader.Dataset, "tokenizer", lambda *_, **__: Causal())
+    cli("decode", f"--input={path}", "--output=out", "--clip_format=mp4")
+    frames, rate = played("out/000000.mp4")
+    assert (len(frames), rate) == (9, 12.5)
+
+
+def test_a_sheet_shows_pictures_of_mixed_sizes_whole(tmp_path):
+    sizes = np.random.default_rng(0).integers(1, 40, (30, 2)).repeat(2, axis=0)
+    sheet.Sheet(str(tmp_path / "s.png")).save(
+        [np.full((*size, 3), n, np.uint8) for n, size in enumerate(sizes)], together=2
+    )
+    found = pictures(tmp_path)["s"][..., 0]
+    assert np.bincount(found.ravel())[:60].tolist() == sizes.prod(1).tolist()
+    tops = [np.nonzero(found == n)[0].min() for n in range(60)]
+    assert tops[::2] == tops[1::2]
+    assert 0.5 < found.shape[0] / found.shape[1] < 2
 
 
 def test_moments_and_latents(cli, moments):
@@ -104,7 +163,7 @@ def test_flat_codes_and_a_mask_id(cli, tiny, compiled_once):
     ],
 )
 def test_the_grid_is_found_or_asked_for(tiny, shape, resolution, found):
-    assert decode._grid_of(shape, tiny, resolution) == found
+    assert npy_codes._grid_of(shape, tiny, resolution) == found
 
 
 def test_wrong_requests_write_nothing(cli, views, compiled_once):
@@ -121,6 +180,7 @@ def test_wrong_requests_write_nothing(cli, views, compiled_once):
         "--output=text.npy": "isn't a writable folder",
         "--grid=mine/000000.png": "jaxenc didn't make it",
         "--grid=grid.jpg": "ends in .png",
+        "--fps=8": "for --clip_format=mp4",
         "--limit=0": "at least 1",
         "--resolution=64": "knows its own",
         "--input=odd.npy": "give --model",
