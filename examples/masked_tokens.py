@@ -2,8 +2,9 @@
 
     python examples/masked_tokens.py --input=codes --grid=samples.png
 
-It is conditioned on a label, a stored text embedding or the words of a caption. The defaults suit a
-laptop and show the plumbing; good pictures need far more data, width and steps.
+It is conditioned on the embeddings of `--text_model`, a label, a stored array or the words of a caption,
+and takes buckets. The defaults suit a laptop and show the plumbing; good pictures need far more data,
+width and steps.
 """
 
 import math
@@ -29,6 +30,7 @@ STEPS = flags.DEFINE_integer("steps", 100, "Optimiser steps.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 4, "Records in each step, and samples drawn.", lower_bound=1)
 WIDTH = flags.DEFINE_integer("width", 64, "The model's channels.", lower_bound=1)
 ROUNDS = 12
+CAPTION_DROPOUT = 0.1  # So that the model also learns the empty caption, which guidance needs.
 WORDS = 1024  # Words, and labels without a list of classes, are hashed into this many.
 
 
@@ -45,7 +47,8 @@ class Model(nnx.Module):
         self.head = nnx.Linear(width, vocabulary, rngs=rngs)
 
     def __call__(self, codes: jax.Array, condition: jax.Array) -> jax.Array:
-        x = self.embed(codes) + self.place[...] + self.condition(condition)[:, None, None]
+        place = self.place[: codes.shape[1], : codes.shape[2]]  # Buckets share the largest grid's.
+        x = self.embed(codes) + place + self.condition(condition)[:, None, None]
         for norm, mixer in zip(self.norms, self.mixers, strict=True):
             h = nnx.relu(norm(x))  # Each place sees itself, its row and its column.
             x += mixer(jnp.concatenate([h, h + h.mean(1, keepdims=True), h + h.mean(2, keepdims=True)], -1))
@@ -53,10 +56,9 @@ class Model(nnx.Module):
 
 
 def usual_condition(fields: dict[str, Any]) -> str | None:
-    embeddings = [
-        n for n, field in fields.items() if "role" not in field and "float" in field.get("dtype", "")
-    ]
-    return next((name for name in ("label", *embeddings, "caption") if name in fields), None)
+    embeddings = [n for n, field in fields.items() if field.get("role") == "embedding"]
+    arrays = [n for n, field in fields.items() if "role" not in field and "float" in field.get("dtype", "")]
+    return next((name for name in (*embeddings, "label", *arrays, "caption") if name in fields), None)
 
 
 def condition_of(batch: dict[str, Any], name: str, classes: int) -> np.ndarray:
@@ -115,21 +117,25 @@ def main(_: list[str]) -> None:
             (n for n in fields if fields[n].get("role") == "codes"), key=lambda n: fields[n]["count"]
         )
         name = CONDITION.value or usual_condition(fields)
-        one_frame = {pictures: 1} if len(fields[pictures]["shape"]) > 2 + len(made_by["view_shape"]) else {}
+        *outer, rows, columns = fields[pictures]["largest"]
         batches = jaxenc.training_batches(
-            dataset, BATCH_SIZE.value, fields=[pictures, name or pictures], lengths=one_frame
+            dataset,
+            BATCH_SIZE.value,
+            fields=[pictures, name or pictures],
+            lengths={pictures: 1} if len(outer) > len(made_by["view_shape"]) else {},  # One frame of a clip.
+            caption_dropout=CAPTION_DROPOUT if name in dataset.constants else 0,
         )
         tokenizer = dataset.tokenizer()
     except ValueError as error:
         raise SystemExit(error) from None
     print(f"Training on {len(dataset):,} records of {pictures}, conditioned on {name or 'nothing'}.")
-    grid, classes = made_by["frame_shape"], len(dataset.manifest["classes"]) or WORDS
+    grid, classes = (rows, columns), len(dataset.manifest["classes"]) or WORDS
 
     def inputs_of(batch: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         condition = (
             condition_of(batch, name, classes) if name else np.zeros((BATCH_SIZE.value, 1), np.float32)
         )
-        return batch[pictures].reshape(-1, *grid), condition
+        return batch[pictures].reshape(-1, *batch[pictures].shape[-2:]), condition
 
     stream = map(inputs_of, batches)
     codes, condition = next(stream)
@@ -147,8 +153,8 @@ def main(_: list[str]) -> None:
     for done in range(1, ROUNDS + 1):
         drawn = unmask(model, drawn, condition, done / ROUNDS, jax.random.key(STEPS.value + done))
     samples = tokenizer.decode(drawn)
-    rows = max(n for n in range(1, math.isqrt(len(samples)) + 1) if len(samples) % n == 0)
-    sheet = np.vstack([np.hstack(list(row)) for row in np.split(samples, rows)])
+    lines = max(n for n in range(1, math.isqrt(len(samples)) + 1) if len(samples) % n == 0)
+    sheet = np.vstack([np.hstack(list(row)) for row in np.split(samples, lines)])
     Image.fromarray(sheet).save(GRID.value, "PNG")
     print(f"Samples: {GRID.value}")
 
