@@ -136,12 +136,11 @@ class _CloudStorage(FileSystem):
         """The server cuts the range. gcsfs's `ls` can't ask for that, so this makes the API's own call."""
         bucket, _, folder = path.partition("/")
         prefix = f"{folder}/" if folder else ""
-        query = {
-            "prefix": prefix,
-            "startOffset": start and prefix + start,
-            "endOffset": stop and prefix + stop,
-        }
-        query = {name: value for name, value in query.items() if value} | {"delimiter": "/"}
+        query = {"prefix": prefix, "delimiter": "/"}
+        if start:
+            query["startOffset"] = prefix + start
+        if stop:
+            query["endOffset"] = prefix + stop
         found: list[Info] = []
         while True:
             page = retried(lambda: self._list_page(bucket, query))
@@ -153,8 +152,8 @@ class _CloudStorage(FileSystem):
                 return found
             query["pageToken"] = page["nextPageToken"]
 
-    def _list_page(self, bucket: str, query: dict[str, str | None]) -> Any:
-        with self.translating(posixpath.join(bucket, query.get("prefix") or "")):
+    def _list_page(self, bucket: str, query: dict[str, str]) -> Any:
+        with self.translating(posixpath.join(bucket, query["prefix"])):
             return self._client.call("GET", "b/{}/o", bucket, json_out=True, **query)
 
     def _translate(self, error: Exception, name: str) -> Exception:
@@ -202,7 +201,7 @@ class _Hub(FileSystem):
         repo = place.repo_id, place.repo_type, place.revision
         asked, known = self._commits.get(repo, (None, None))
         if asked is None or time.monotonic() - asked >= _HUB_RECHECK_SECONDS:
-            api = HfApi(self._client.endpoint, self._client.token)
+            api: Any = HfApi(self._client.endpoint, self._client.token)
             commit = api.repo_info(
                 repo[0], repo_type=repo[1], revision=repo[2], expand=["sha"], timeout=30
             ).sha
