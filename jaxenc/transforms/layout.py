@@ -9,6 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from jaxenc.errors import RequestError, SampleError
+from jaxenc.sources.joins import JOINED
 from jaxenc.sources.sample import (
     CAPTION_NAMES,
     CLIPS,
@@ -121,14 +122,16 @@ def _is_mask(slot: Slot, slots: Sequence[Slot]) -> bool:
 def media_columns(samples: Sequence[Sample]) -> list[str]:
     """Columns that hold pictures come before those with paths, and those before the likeliest URL."""
     names = list(dict.fromkeys(name for sample in samples for name in sample.columns))
-    held, paths, urls, absent = (list[str]() for _ in range(4))
+    joined, held, paths, urls, absent = (list[str]() for _ in range(5))
     for name in names:
         if name.lower() in CAPTION_NAMES:
             continue
         for sample in samples:
             cell = sample.columns.get(name)
             path = fetch.reference(cell)
-            if isinstance(cell, Image.Image) or sniff((fetch.embedded(cell) or b"")[:16]):
+            if isinstance(cell, dict) and cell.get(JOINED) is True:
+                joined.append(name)
+            elif isinstance(cell, Image.Image) or sniff((fetch.embedded(cell) or b"")[:16]):
                 held.append(name)
             elif path and locations.scheme(path) == "http":
                 if (
@@ -142,9 +145,9 @@ def media_columns(samples: Sequence[Sample]) -> list[str]:
             elif path and (fetch.extension(path) in MEDIA or _rank(name) < len(REFERENCE_NAMES)):
                 (paths if _is_there(path, sample.base) else absent).append(name)
     fetched = [name for name in names if any(name in sample.fetched for sample in samples)]
-    named = [name for name in names if _rank(name) < len(REFERENCE_NAMES)]
+    named = [name for name in names if _rank(name) < len(REFERENCE_NAMES) and name not in joined]
     chosen = [*held, *fetched] or paths or sorted(urls or absent or named, key=_rank)[:1]
-    return [name for name in names if name in chosen]
+    return [name for name in names if name in chosen or name in joined]
 
 
 def _rank(name: str) -> int:

@@ -25,7 +25,7 @@ def class_column(schema: Any) -> ClassColumn | None:
         return None
     name = next((name for name in schema.names if name.lower() == "label"), None)
     name = name or (next(iter(found)) if len(found) == 1 else None)
-    return ClassColumn(name, found[name]) if name in found else None
+    return ClassColumn(name, found[name]) if name and name in found else None
 
 
 def renumbered(rows: Iterator[Row], column: ClassColumn | None, classes: Sequence[str]) -> Iterator[Row]:

@@ -1,0 +1,110 @@
+"""A source whose samples take fields from joined tables and folders."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Mapping
+
+from jaxenc.errors import RequestError, SampleError, StorageError
+from jaxenc.sources.base import Context, Source, Unit
+from jaxenc.sources.joins.folder import FolderJoin
+from jaxenc.sources.joins.join import Join
+from jaxenc.sources.joins.table import TableJoin
+from jaxenc.sources.sample import Sample
+from jaxenc.storage import locations
+from jaxenc.threads import ordered_map
+from jaxenc.wording import counted
+
+_FIRST_SAMPLES = 1000
+_REMOTE_READERS = 16
+
+
+class Joined(Source):
+    """What is joined becomes part of each sample, and so of its unit's digest."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.input, source.context)
+        self._source, self._joins = source, _joins_of(source.context)
+
+    def split(self, index: int) -> Iterable[Unit]:
+        for join in self._joins:
+            join.refresh()
+        units = list(self._source.split(index))
+        stated = (join.index.facts.get("classes") for join in self._joins)
+        self.classes = self._source.classes or next(filter(None, stated), ())
+        if index == 0:
+            self._require_partners(units)
+        return units
+
+    def stamp(self, unit: Unit) -> str | None:
+        own = self._source.stamp(unit)
+        return own and locations.short_hash(own, [join.stamp() for join in self._joins])
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        for join in self._joins:
+            join.refresh()
+        is_remote = any(join.spec.field and locations.scheme(join.spec.url) for join in self._joins)
+        with contextlib.closing(self._source.read(unit)) as samples:
+            yield from ordered_map(self._with_fields, samples, _REMOTE_READERS if is_remote else 1)
+
+    def _with_fields(self, sample: Sample) -> Sample:
+        for join in self._joins:
+            if not sample.problem:
+                join.add_to(sample)
+        return sample
+
+    def _require_partners(self, units: list[Unit]) -> None:
+        unmatched: dict[Join, list[str]] = {join: [] for join in self._joins}
+        with contextlib.closing(self._first_samples(units)) as samples:
+            for sample in itertools.islice(samples, _FIRST_SAMPLES):
+                for join, tried in list(unmatched.items()):
+                    try:
+                        if join.find(sample):
+                            del unmatched[join]
+                        else:
+                            tried.append(str(join.keys_of(sample)[-1])[:100])
+                    except SampleError as error:
+                        tried.append(f"{sample.key} ({error})")
+                if not unmatched:
+                    return
+        for join, tried in unmatched.items():
+            if tried:
+                facts = join.index.facts
+                where = f", in the column {facts['key_column']!r}," if facts.get("key_column") else ""
+                theirs = f"Its keys{where} are like {_listed(facts['examples'])}"
+                if not facts["entries"]:
+                    theirs = "It is empty"
+                raise RequestError(
+                    f"--join: {join.name} has no partner for the first {counted(len(tried), 'sample')}, "
+                    f"whose keys are like {_listed(tried)}. {theirs}"
+                )
+
+    def _first_samples(self, units: list[Unit]) -> Generator[Sample, None, None]:
+        try:
+            for unit in units:
+                with contextlib.closing(self._source.read(unit)) as samples:
+                    yield from (sample for sample in samples if not sample.problem)
+        except (RequestError, StorageError, MemoryError):
+            raise
+        except Exception:
+            return  # The job reports a damaged input when it gets there.
+
+
+def leftovers(context: Context, counts: Mapping[str, int]) -> Iterator[str]:
+    """For a finished job's summary, from its count of each note: the rows and files that no record took.
+
+    Records with one key count twice, so this is a lower bound.
+    """
+    for join in _joins_of(context):
+        join.refresh()
+        total = join.index.facts["keys"]
+        if (left := total - counts.get(join.found.name, 0)) > 0:
+            yield f"At least {left:,} of the {counted(total, 'key')} in {join.name} went into no record."
+
+
+def _joins_of(context: Context) -> list[Join]:
+    specs = enumerate(context.joins.specs())
+    return [(FolderJoin if spec.field else TableJoin)(spec, number, context) for number, spec in specs]
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:3]))

@@ -1,0 +1,142 @@
+"""`--join=TABLE`: the fields in the row with the sample's key."""
+
+import dataclasses
+import glob
+import os
+import posixpath
+import re
+import sqlite3
+from typing import Any
+
+from jaxenc.errors import RequestError, SampleError, StorageError, describe
+from jaxenc.sources.base import Context
+from jaxenc.sources.joins import keys, table_rows
+from jaxenc.sources.joins.join import Join, add_file, caption_column, remove_field
+from jaxenc.sources.sample import CLIPS, MEDIA, Sample, read_file, sniff
+from jaxenc.sources.tables import disk_index
+from jaxenc.storage import locations
+
+_CLASS_COLUMNS = ("class", "class_name", "classname", "category", "synset", "wnid")
+_WORDNET_ID = re.compile(r"n\d{8}")
+
+
+class TableJoin(Join):
+    def _urls(self) -> list[str]:
+        """The table's files. A pattern stands for several."""
+        url, kind = self.spec.url, locations.scheme(self.spec.url)
+        if kind == "http" or not re.search(r"[*?[]", url) or os.path.lexists(url):
+            return [url]
+        if not kind:
+            return sorted(glob.glob(url, recursive=True))
+        system, path = locations.filesystem(url)
+        return sorted(f"{kind}://{match}" for match in system.glob(path))
+
+    def stamp(self) -> str:
+        return locations.short_hash(locations.stamps(self._urls()))
+
+    def _open_index(self, stamp: str) -> disk_index.Index:
+        def build(database: sqlite3.Connection) -> dict[str, Any]:
+            facts = self._build(database)
+            if self.stamp() != stamp:
+                raise StorageError(f"{self.name} changed while it was read")
+            return facts
+
+        return disk_index.shared(["table", self.spec.url, self.context.text_encoding], stamp, build)
+
+    def _build(self, database: sqlite3.Connection) -> dict[str, Any]:
+        urls, given = self._urls(), locations.public_name(self.spec.url)
+        if locations.is_folder(self.spec.url):
+            raise RequestError(
+                f"--join={given} is a folder. Give NAME=FOLDER to add its files as the field NAME, "
+                "or a pattern such as 'FOLDER/*.parquet' for the tables in it"
+            )
+        if not urls or None in locations.stamps(urls):
+            raise RequestError(f"--join: there is no file {given}")
+        # The index is the local copy, and one in --cache_dir would hide a change.
+        context = Context(
+            dataclasses.replace(self.context.access, cache_dir=None), text_encoding=self.context.text_encoding
+        )
+        facts: dict[str, Any] = {"key_column": None, "notes": []}
+        try:
+            entries = (entry for url in urls for entry in table_rows.entries(url, context, facts))
+            return keys.store(database, entries) | facts
+        except (RequestError, StorageError, MemoryError, sqlite3.Error):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise RequestError(f"--join: {self.name} can't be read: {describe(error)}") from None
+
+    def keys_of(self, sample: Sample) -> list[object]:
+        """A sample that has the table's own key column is matched by that alone."""
+        cell = sample.columns.get(self.index.facts["key_column"])
+        return [cell] if isinstance(cell, str | int | float) else super().keys_of(sample)
+
+    def _apply(self, sample: Sample, match: keys.Match, extension: str) -> None:
+        rows = [row for _, row in match.values]
+        if len(rows) > 1:  # a.jpg and a.png have one key.
+            rows = [
+                row for own, row in match.values if own and (own == extension or own in sample.members)
+            ] or rows
+        row = self._with_label(rows[0])
+        caption = caption_column(row)
+        if len(rows) > 1:
+            message = f"have several rows in {self.name}, and took the first"
+            if caption:
+                row.setdefault(
+                    "captions", [other[caption] for other in rows if other.get(caption) is not None]
+                )
+                message += "; `captions` lists the captions of all"
+            sample.notes.append(self.note("several_partners", message))
+        for note in self.index.facts["notes"]:
+            if all(note.name != other.name for other in sample.notes):
+                sample.notes.append(note)
+        for column, cell in row.items():
+            name = "caption" if column == caption else "label" if column.lower() == "label" else column
+            if name not in self.context.fields or not self._add_picture(sample, name, cell):
+                remove_field(sample, name)
+                sample.columns[name] = cell
+
+    def _with_label(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Finds the class in tables that don't call it `label`."""
+        facts, is_wanted = self.index.facts, bool(self.context.classes)
+        lowered = {column.lower(): column for column in row}
+        if "label" in lowered:
+            return row | {lowered["label"]: self._renumbered(row[lowered["label"]])}
+        if boxes := str(
+            row.get("PredictionString") or ""
+        ).split():  # Kaggle's ImageNet: a class and a box, repeated.
+            return row | {"label": boxes[0]}
+        if not facts["has_header"] and "caption" in row:
+            is_class = is_wanted or _WORDNET_ID.fullmatch(str(row["caption"]))
+            return {"label": row["caption"]} if is_class else row
+        column = next((lowered[name] for name in _CLASS_COLUMNS if name in lowered), None)
+        return row | {"label": row[column]} if column and is_wanted else row
+
+    def _renumbered(self, label: Any) -> Any:
+        """A Hub table's label, as the job's classes number it."""
+        own, classes = self.index.facts.get("classes"), self.context.classes
+        if not own or not classes or not isinstance(label, int) or not 0 <= label < len(own):
+            return label
+        if label < len(classes) and classes[label] == own[label]:
+            return label
+        if own[label] not in classes:
+            raise SampleError(f"its class {own[label]!r} isn't among the dataset's; list all in --classes")
+        return classes.index(own[label])
+
+    def _add_picture(self, sample: Sample, name: str, cell: Any) -> bool:
+        """Adds the file that a cell holds, or names by a path from the table. False if it does neither."""
+        cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+        if isinstance(cell, bytes):
+            add_file(sample, name, sniff(cell[:16]) or "npy", cell)
+            return True
+        path = cell.strip().replace("\\", "/") if isinstance(cell, str) else ""
+        extension = posixpath.splitext(path)[1][1:].lower()
+        if extension not in (*MEDIA, "npy", "pfm") or locations.scheme(path) or "\0" in path:
+            return False
+        kind = locations.scheme(self.spec.url)
+        if kind == "http" or (kind and (path.startswith("/") or ".." in path.split("/") or "::" in path)):
+            raise SampleError(f"the path {path!r} can't be followed from a remote table")
+        url = locations.join(posixpath.dirname(self.spec.url), path)
+        add_file(sample, name, extension, read_file(url, clip=extension in CLIPS))
+        return True
