@@ -6,22 +6,30 @@ from collections.abc import Iterator
 
 from jaxenc.errors import RequestError, SampleError
 from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.sources.labels import NOT_LISTED
 from jaxenc.sources.sample import MASK_NAMES, Sample
 from jaxenc.transforms.fields import Fields, FieldView
 from jaxenc.transforms.layout import Layout
+from jaxenc.transforms.strays import cache_warnings
 from jaxenc.transforms.where import Incomparable
 
 _CLASSES_SHOWN = 10
-_MASK_FOLDERS = MASK_NAMES | {"annotations", "segmentations"}
 
 
 def numbered(classes: list[str]) -> str:
     shown = ", ".join(f"{label} is {name}" for label, name in enumerate(classes[:_CLASSES_SHOWN]))
-    return shown + f", and so on to {len(classes) - 1}" * (len(classes) > _CLASSES_SHOWN)
+    return f"{shown}, and so on to {len(classes) - 1}" if len(classes) > _CLASSES_SHOWN else shown
+
+
+def require_listed_labels(samples: list[Sample]) -> None:
+    """A sample whose label isn't listed is skipped. If none is, the `--classes` itself is wrong."""
+    problems = [sample.problem for sample in samples if NOT_LISTED in (sample.problem or "")]
+    if problems and all(sample.problem for sample in samples):
+        raise RequestError(f"--classes fits none of the first samples: {problems[0]}")
 
 
 def require_comparable(reading: InputSettings, samples: list[Sample], classes: list[str]) -> None:
-    """A word among numbers spoils its sample. A `--where` that can compare no sample is itself wrong."""
+    """A sample that can't be compared is skipped. If none can, the `--where` itself is wrong."""
     condition, failure = reading.condition(), None
     if condition is None:
         return
@@ -39,7 +47,7 @@ def require_comparable(reading: InputSettings, samples: list[Sample], classes: l
         raise RequestError(f"{failure}{hint}")
 
 
-def warnings(fields: Fields, samples: list[Sample], layout: Layout, classes: list[str]) -> Iterator[str]:
+def warnings(fields: Fields, samples: list[Sample], layout: Layout) -> Iterator[str]:
     """These aren't errors: a field may first appear in a later shard, and a picture may be called a mask."""
     seen = dict.fromkeys(name for sample in samples for name in FieldView(sample, None).sources)
     known = {"key", "input_ids", "source_shard", "image", "video", *layout.images, *layout.masks}
@@ -50,8 +58,9 @@ def warnings(fields: Fields, samples: list[Sample], layout: Layout, classes: lis
             near = difflib.get_close_matches(name, known, 1)
             hint = f"did you mean {near[0]!r}?" if near else f"they have {', '.join(list(seen)[:50])}"
             yield f"the first samples have no field {name!r}; {hint}"
+    yield from cache_warnings(fields, samples)
     keys = {sample.key for sample in samples}
-    strays = [name for name in classes if name.lower() in _MASK_FOLDERS]
+    strays = []
     for key in sorted(keys):
         found = re.fullmatch(r"(.+)[_-]([A-Za-z]+)", key)
         if found and found[1] in keys and found[2].lower() in MASK_NAMES:

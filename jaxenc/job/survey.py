@@ -2,25 +2,23 @@
 
 import contextlib
 import dataclasses
-import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jaxenc.errors import RequestError, SampleError, UnitError
-from jaxenc.job import request_checks
+from jaxenc.errors import RequestError, SampleError, StorageError, UnitError
+from jaxenc.job import layout_warnings, request_checks
+from jaxenc.job.first_samples import FirstSamples, HoldsTars, first_samples
 from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources import inputs as input_specs
-from jaxenc.sources.base import Input, Unit
-from jaxenc.sources.formats import open_source
+from jaxenc.sources import planning, progress
+from jaxenc.sources.base import Context, Input, Unit
 from jaxenc.sources.sample import CLIPS, MEDIA, Sample
+from jaxenc.sources.tar_samples import INNER_ARCHIVE
 from jaxenc.transforms import fetch, layout, video
-from jaxenc.transforms.fields import Fields, FieldView
-from jaxenc.transforms.slots import apply_template
+from jaxenc.transforms.fields import Fields
 
-_FIRST_SAMPLES = 64
-_FIRST_BYTES = 1 << 28
-_SAMPLES_TO_FIND_A_NAME = 10_000
+_COUNTED_BY_READING = ("folder", "zip", "zips_with_metadata")  # Their units' sizes count stems, not samples.
 
 
 class Survey(NamedTuple):
@@ -33,6 +31,8 @@ class Survey(NamedTuple):
     """The mean size of the first samples, from which a job estimates how many a tar holds."""
     kept_bytes: int
     """The part of that which isn't pictures, and so may end up in the records."""
+    measured: tuple[str, ...] = ()
+    """The names in `--where` that stand for the picture's own size."""
 
 
 def survey(
@@ -40,125 +40,81 @@ def survey(
     inputs: list[Input],
     fields: Fields | None,
     log: Callable[[str], None],
+    needed: Mapping[str, str] | None = None,
 ) -> Survey:
     """Raises UnitError if nothing could be read, and RequestError if what was read won't do.
 
-    `fields` is None for a conversion, which decodes nothing.
+    `fields` is None for a conversion, which decodes nothing. `needed` are the names of fields that
+    other flags than `reading`'s depend on, each with its flag.
     """
-    input_specs.require_present(inputs)
-    units, classes = _split(reading, inputs)
-    samples = _first_samples(reading, inputs, units, classes)
-    request_checks.require_comparable(reading, samples, classes)
-    chosen = reading.image_fields or ((layout.TEMPLATE,) if reading.path_template else ())
-    found = layout.settle(samples, chosen, reading.mask_fields)
-    if found is None:
-        where = inputs[0].url if len(inputs) == 1 and inputs[0].format == "folder" else inputs[0].name
-        raise RequestError(
-            f"no picture or clip in {where}{' or the inputs after it' * (len(inputs) > 1)}: it holds "
-            f"{layout.members_seen(samples) if samples else input_specs.contents(inputs[0])}. "
-            "For a table, --image_fields or --path_template says where the pictures are"
-        )
-    if fields:
-        if any(_has_clip(sample, found) for sample in samples):
-            video.require_decoder()
-        for warning in request_checks.warnings(fields, samples, found, classes):
+    with progress.reported(log, "checking the input's files") as report:
+        input_specs.require_present(inputs)
+        few_inputs = sum(input.format == "webdataset" for input in inputs) <= planning.FEW_TARS
+        context = dataclasses.replace(reading.context(), few_inputs=few_inputs, progress=report)
+        try:
+            contents, first = _first_look(reading, inputs, context, needed or {})
+        except HoldsTars:
+            context = dataclasses.replace(context, nested=True)
+            contents, first = _first_look(reading, inputs, context, needed or {})
+        samples, classes, units = first.samples, contents.classes, contents.units
+        layout_warnings.add_folders_of_tars(contents, inputs, samples, context)
+        if not samples and reading.input_split:
+            layout_warnings.require_split(reading.input_split, inputs, contents)
+        request_checks.require_listed_labels(samples)
+        request_checks.require_comparable(reading, samples, classes)
+        found = _settle_layout(reading, inputs, samples)
+        for warning in layout_warnings.warnings(reading, inputs, contents, samples):
             log(f"warning: {warning}")
-    if classes:
-        log(f"Labels: {request_checks.numbered(classes)}.")
-    if reading.limit is not None:
-        units = _first_inputs(reading, inputs, units, found, classes)
-    mean = sum(sample.weight_in_tar() for sample in samples) // len(samples)
-    return Survey(units, found, classes, mean, sum(_kept_bytes(s, found) for s in samples) // len(samples))
+        if fields:
+            if any(_has_clip(sample, found) for sample in samples):
+                video.require_decoder()
+            for warning in request_checks.warnings(fields, samples, found):
+                log(f"warning: {warning}")
+        if classes:
+            log(f"Labels: {request_checks.numbered(classes)}.")
+        context = dataclasses.replace(reading.context(found, classes), few_inputs=few_inputs, progress=report)
+        if reading.limit is not None:
+            units = _first_inputs(reading.limit, inputs, units, context)
+        units = planning.divide(inputs, units, context)
+    mean = (sum(sample.weight_in_tar() for sample in samples) + first.bytes_cut) // len(samples)
+    kept = sum(_kept_bytes(sample, found) for sample in samples) // len(samples)
+    return Survey([_with_size(unit, mean) for unit in units], found, classes, mean, kept, first.measured)
+
+
+def _first_look(
+    reading: InputSettings, inputs: list[Input], context: Context, needed: Mapping[str, str]
+) -> tuple[planning.Contents, FirstSamples]:
+    contents = planning.split_inputs(inputs, context, reading.limit, lambda: reading.other_splits(inputs))
+    context.progress.start("reading the first samples")
+    context = dataclasses.replace(context, classes=tuple(contents.classes), salvage=True)
+    return contents, first_samples(reading, inputs, contents.units, context, needed)
+
+
+def _settle_layout(reading: InputSettings, inputs: list[Input], samples: list[Sample]) -> layout.Layout:
+    chosen = reading.image_fields or ((layout.TEMPLATE,) if reading.path_template else ())
+    if found := layout.settle(samples, chosen, reading.mask_fields):
+        return found
+    where = inputs[0].url if len(inputs) == 1 and inputs[0].format == "folder" else inputs[0].name
+    if len(inputs) > 1:
+        where += " or the inputs after it"
+    holds = layout.members_seen(samples) if samples else input_specs.contents(inputs[0], reading.access)
+    advice = "For a table, --image_fields or --path_template says where the pictures are"
+    if any(sample.problem == INNER_ARCHIVE for sample in samples):
+        advice = "Only tars are opened inside a tar, and only one level deep, so unpack it first"
+    raise RequestError(f"no picture or clip in {where}: it holds {holds}. {advice}")
+
+
+def _with_size(unit: Unit, sample_bytes: int) -> Unit:
+    """An estimate for an inner tar, which would otherwise be judged by the size of the outer one."""
+    if unit.size is None and (inner := unit.note("inner")):
+        return dataclasses.replace(unit, size=max(1, inner["size"] // max(1, sample_bytes)))
+    return unit
 
 
 def _kept_bytes(sample: Sample, found: layout.Layout) -> int:
     members = {name: data for name, data in sample.members.items() if name.rpartition(".")[2] not in MEDIA}
     columns = {name: cell for name, cell in sample.columns.items() if name not in found.columns}
     return Sample(sample.key, members, columns).weight()
-
-
-def _split(reading: InputSettings, inputs: list[Input]) -> tuple[list[Unit], list[str]]:
-    context, units = reading.context(), list[Unit]()
-    of_folders: set[str] = set()
-    stated: list[str] = []
-    for index, input in enumerate(inputs):
-        source = open_source(input, context)
-        units += source.split(index)
-        if input.format == "folder":
-            of_folders.update(source.classes)
-        stated = stated or list(source.classes)
-        if reading.limit is not None and sum(unit.size or 0 for unit in units) >= 2 * reading.limit:
-            break  # Plenty: the rest of a huge dataset needn't be opened.
-    return units, sorted(of_folders) or stated
-
-
-def _spread(units: list[tuple[int, Unit]]) -> Iterator[tuple[int, Unit]]:
-    """The first few, then ever further on, so that neither a bad start nor an outage holds things up."""
-    at = 0
-    while at < len(units) - 1:
-        yield units[at]
-        at = at + 1 if at < 4 else at * 4
-    yield from units[-1:]
-
-
-def _first_samples(
-    reading: InputSettings, inputs: list[Input], units: list[Unit], classes: list[str]
-) -> list[Sample]:
-    """Of each format, the start of the first unit that has pictures."""
-    reader = Reader(inputs, reading.context(None, classes, salvage=True))
-    unknown, known = reading.names_used(), set[str]()
-    samples: list[Sample] = []
-    failure, named = None, reading.image_fields or reading.path_template
-    for format in dict.fromkeys(input.format for input in inputs):
-        kept: list[Sample] = []
-        looked = 0
-        for index, unit in _spread([(i, u) for i, u in enumerate(units) if inputs[u.input].format == format]):
-            if format == "folder":  # What recurs shouldn't depend on where a small unit ends.
-                unit = dataclasses.replace(unit, stop=None)
-            try:
-                with contextlib.closing(reader.samples(index, unit, Tally())) as stream:
-                    for count, sample in enumerate(stream):
-                        looked += 1
-                        _look_for_names(sample, reading, unknown, known)
-                        if count < _FIRST_SAMPLES and _weight(kept) < _FIRST_BYTES:
-                            kept.append(sample)
-                        elif not unknown or looked > _SAMPLES_TO_FIND_A_NAME:
-                            break
-            except UnitError as error:
-                failure = failure or UnitError(f"{inputs[unit.input].name}: {error}")
-            if (
-                kept
-                and (named or layout.settle(kept, (), ()))
-                and (not unknown or looked > _SAMPLES_TO_FIND_A_NAME)
-            ):
-                break
-        samples += kept
-    if failure and not (samples and (named or layout.settle(samples, (), ()))):
-        raise failure
-    if samples and unknown:
-        name, flag = next(iter(unknown.items()))
-        near = difflib.get_close_matches(name, known, 1)
-        hint = f"did you mean {near[0]!r}?" if near else f"they have {', '.join(sorted(known)[:50])}"
-        raise RequestError(f"--{flag}: the samples have no field {name!r}; {hint}")
-    for sample in samples:
-        with contextlib.suppress(SampleError):
-            apply_template(sample, reading.path_template)
-    return samples
-
-
-def _weight(samples: list[Sample]) -> int:
-    return sum(sample.weight() for sample in samples)
-
-
-def _look_for_names(sample: Sample, reading: InputSettings, unknown: dict[str, str], known: set[str]) -> None:
-    view = FieldView(sample, reading.text_encoding)
-    for name in list(unknown):
-        with contextlib.suppress(SampleError):
-            if view.find(name)[0]:
-                del unknown[name]
-            elif len(known) < 1000:
-                known.update(view.sources, sample.columns)
-                known.update(document if isinstance(document := view.lookup("metadata"), dict) else ())
 
 
 def _has_clip(sample: Sample, found: layout.Layout) -> bool:
@@ -170,21 +126,19 @@ def _has_clip(sample: Sample, found: layout.Layout) -> bool:
     return False
 
 
-def _first_inputs(
-    reading: InputSettings, inputs: list[Input], units: list[Unit], found: layout.Layout, classes: list[str]
-) -> list[Unit]:
+def _first_inputs(limit: int, inputs: list[Input], units: list[Unit], context: Context) -> list[Unit]:
     """The units that `--limit` reaches. A tar doesn't say how many samples it has, so they are counted."""
-    reader = Reader(inputs, reading.context(found, classes, salvage=True))
-    room, kept = reading.limit or 0, list[Unit]()
+    reader = Reader(inputs, dataclasses.replace(context, salvage=True))
+    room, kept = limit, list[Unit]()
     for index, unit in enumerate(units):
-        count = unit.size
-        if count is None or inputs[unit.input].format == "folder":
+        count, input = unit.size, inputs[unit.input]
+        if count is None or input.format in _COUNTED_BY_READING:
+            context.progress.start(f"counting the samples of {input.name} for --limit")
             try:
                 count = sum(1 for _ in reader.samples(index, dataclasses.replace(unit, limit=room), Tally()))
             except UnitError as error:
-                raise UnitError(
-                    f"can't count the samples of {inputs[unit.input].name} for --limit: {error}"
-                ) from None
+                kind = StorageError if isinstance(error, StorageError) else UnitError
+                raise kind(f"can't count the samples of {input.name} for --limit: {error}") from None
         if count >= room:
             return [*kept, dataclasses.replace(unit, limit=room, size=room)]
         kept.append(dataclasses.replace(unit, size=count))

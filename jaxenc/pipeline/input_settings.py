@@ -2,12 +2,17 @@
 
 import codecs
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxenc.errors import RequestError
 from jaxenc.options import changed_from_default, option, require_at_least, required
+from jaxenc.sources import classes as class_names
+from jaxenc.sources import progress, splits
 from jaxenc.sources.base import Context, Input
+from jaxenc.sources.formats import NAMED_FORMATS
 from jaxenc.sources.inputs import expand
 from jaxenc.sources.joins import Joins
 from jaxenc.storage import locations
@@ -27,14 +32,20 @@ class InputSettings:
         "A path, folder, glob, {a..b} range, gs://, s3://, hf:// or http(s):// URL, or pipe:COMMAND. "
         "May be repeated."
     )
-    input_format: str | None = option(
-        None, "webdataset, parquet, csv, tsv, jsonl, folder, tfds or converted. By default it is detected."
+    input_format: str | None = option(None, f"One of {', '.join(NAMED_FORMATS)}. By default it is detected.")
+    input_split: str | None = option(
+        None,
+        "Read one split: the folder val/, the files train-*.parquet, or that of a saved or TFDS dataset.",
     )
-    input_split: str | None = option(None, "The split of a TFDS input. By default train, or the only one.")
+    labels: Literal["folder", "shard"] | None = option(
+        None, "The label is the picture's folder, inside an archive too; or the name of its archive."
+    )
+    classes: str | None = option(None, "A file of the class names, one a line, in the order of their labels.")
     where: str | None = option(None, "Keep the samples for which this holds: 'a < 1 and b != null'.")
     limit: int | None = option(None, "Take only the first N inputs, counted before filtering.")
     shard_size: int | None = option(
-        None, "Inputs to a shard. By default 1,000 for folders and 10,000 for tables; a tar is one shard."
+        None,
+        "Inputs to a shard. By default 1,000 for folders and zips, 10,000 for tables, and a tar up to 4 GiB.",
     )
     image_fields: tuple[str, ...] = option((), "The members or columns to encode. By default all pictures.")
     mask_fields: tuple[str, ...] = option((), "The members or columns that are segmentation masks.")
@@ -66,10 +77,31 @@ class InputSettings:
         """What decides the output, by flag name. A flag added after release 1 appears only when it is set."""
         settings = {name: getattr(self, name) for name in _IN_EVERY_FINGERPRINT}
         settings["path_template"] = self.path_template and locations.redact(self.path_template)
+        settings |= changed_from_default(self, "labels")
+        if self.classes is not None:
+            digest = hashlib.sha256("\n".join(self.listed_classes).encode()).hexdigest()[:16]
+            settings["classes"] = f"a list of {len(self.listed_classes)} (hash {digest})"
         return settings | changed_from_default(self.downloads, "download_max_bytes") | self.joins.identity()
 
     def find_inputs(self, log: Callable[[str], None]) -> list[Input]:
-        return expand(self.input, self.input_format)
+        with progress.reported(log, "finding the input's files"):
+            inputs = expand(self.input, self.input_format)
+        return splits.choose(inputs, self.input_split, log) if self.input_split and inputs else inputs
+
+    def other_splits(self, chosen: Sequence[Input]) -> list[Input]:
+        """The inputs that `--input_split` left out."""
+        if not self.input_split or not any(input.split for input in chosen):
+            return []
+        taken, every = {input.url for input in chosen}, expand(self.input, self.input_format)
+        named = zip(every, splits.of_inputs(every, self.input_split), strict=True)
+        return [input for input, split in named if split and input.url not in taken]
+
+    @functools.cached_property
+    def listed_classes(self) -> tuple[str, ...]:
+        if self.classes is None:
+            return ()
+        url = locations.normalise(self.classes)
+        return class_names.read_list(url, self.text_encoding, self.access.read_timeout)
 
     def context(
         self, layout: Layout | None = None, classes: Sequence[str] = (), *, salvage: bool = False
@@ -85,4 +117,6 @@ class InputSettings:
             classes=tuple(classes),
             joins=self.joins,
             salvage=salvage,
+            labels=self.labels,
+            listed_classes=self.listed_classes,
         )

@@ -2,10 +2,13 @@
 
 import abc
 import dataclasses
+import functools
+import unicodedata
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxenc.sources.joins import Joins
+from jaxenc.sources.progress import Progress
 from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
 from jaxenc.storage.streams import Access
@@ -21,6 +24,8 @@ class Input:
     """Relative and free of secrets, so it can be stored."""
     only: frozenset[str] | None = None
     """For a folder that stands for loose pictures, their paths within it."""
+    split: str | None = None
+    """The split that it holds whole: in a saved DatasetDict, or where `--input_split` chose it by name."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -36,6 +41,12 @@ class Unit:
     limit: int | None = None
     """Set on the unit in which `--limit` runs out."""
     notes: dict[str, Any] | None = None
+
+    def note(self, name: str, default: Any = None) -> Any:
+        return (self.notes or {}).get(name, default)
+
+    def with_notes(self, **notes: Any) -> "Unit":
+        return dataclasses.replace(self, notes=(self.notes or {}) | notes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +65,32 @@ class Context:
     joins: Joins = dataclasses.field(default_factory=Joins)
     salvage: bool = False
     """Whether the samples before a shard's damage are wanted. If not, it fails as early as it can."""
+    labels: str | None = None
+    """`folder` or `shard`, where the user said what the label is."""
+    listed_classes: tuple[str, ...] = ()
+    """The names in `--classes`."""
+    nested: bool = False
+    """While planning: whether the tars are tars of tars."""
+    few_inputs: bool = True
+    """While planning: whether there are so few archives that each may be looked through."""
+    progress: Progress = dataclasses.field(default_factory=Progress, compare=False, repr=False)
+
+    @functools.cached_property
+    def labels_by_name(self) -> dict[str, int]:
+        return {comparable(name): label for label, name in enumerate(self.classes)}
+
+    def label_of(self, name: str | None) -> int | None:
+        return self._exact_labels.get(name, self.labels_by_name.get(comparable(name))) if name else None
+
+    @functools.cached_property
+    def _exact_labels(self) -> dict[str, int]:
+        """Two folders may differ only in a space at the end, or in how an accent is spelled."""
+        return {name: label for label, name in enumerate(self.classes)}
+
+
+def comparable(name: str) -> str:
+    """macOS spells an accent in a file's name otherwise than an editor does."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 class Source(abc.ABC):
@@ -63,6 +100,8 @@ class Source(abc.ABC):
         self.input, self.context = input, context
         self.classes: Sequence[str] = ()
         """The names behind the labels, once `split` has run."""
+        self.damage: str | None = None
+        """What kept `split` from seeing inside the input, whose classes are then unknown."""
 
     def split(self, index: int) -> Iterable[Unit]:
         """At least one unit of input number `index`. They depend on nothing but the input."""
@@ -76,6 +115,18 @@ class Source(abc.ABC):
         """See `locations.stamps`."""
         return file_stamps([self.input.url], self.context.access)[0]
 
+    def folders(self) -> Iterable[str]:
+        """The folders in which its pictures lie, over all splits. Finding them may take a whole pass."""
+        samples = (sample for unit in self.split(0) for sample in self.read(unit))
+        return {sample.folder() for sample in samples if not sample.problem}
+
+    def folders_if_cheap(self) -> Iterable[str] | None:
+        return None
+
+    def archive_names(self) -> Iterable[str]:
+        """What its samples' `shard` will be, once `split` has run."""
+        return [self.input.name]
+
 
 class Format(NamedTuple):
     source: type[Source]
@@ -86,7 +137,7 @@ class Format(NamedTuple):
 def file_stamps(urls: Sequence[str], access: Access) -> list[str | None]:
     """A cached shard is known by its URL alone, as it is to the cache."""
     asked = [url for url in urls if not access.cache_for(url)]
-    found = dict(zip(asked, locations.stamps(asked), strict=True))
+    found = dict(zip(asked, locations.stamps(asked, access.retries), strict=True))
     return [found[url] if url in found else locations.short_hash(url) for url in urls]
 
 

@@ -1,7 +1,7 @@
 """The shards that `convert` wrote. Each is one unit, as it was then."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from jaxenc.errors import RequestError
@@ -30,6 +30,9 @@ class Converted(Source):
         return [
             Unit(index, i, i + 1, size=shard["written"]) for i, shard in enumerate(self._manifest["shards"])
         ]
+
+    def archive_names(self) -> Iterable[str]:
+        return {sample.shard for unit in self.split(0) for sample in self.read(unit)}
 
     def stamp(self, unit: Unit) -> str | None:
         listed = self._manifest["shards"]

@@ -4,18 +4,35 @@ from jaxenc.sources.base import Context, Format, Input, Source
 from jaxenc.sources.converted import Converted
 from jaxenc.sources.folder import Folder
 from jaxenc.sources.joins import joined
+from jaxenc.sources.labels import labelled
+from jaxenc.sources.memory import Memory
 from jaxenc.sources.tables.formats import TABLE_FORMATS
 from jaxenc.sources.tfds import Tfds
 from jaxenc.sources.webdataset import WebDataset
+from jaxenc.sources.zips import Zip, ZipsWithMetadata
 
 FORMATS = {
     "webdataset": Format(WebDataset, ("tar", "tgz", "tbz2", "txz", "tzst")),
     **TABLE_FORMATS,
+    "zip": Format(Zip, ("zip",)),
     "folder": Format(Folder),
+    "zips_with_metadata": Format(ZipsWithMetadata),
     "tfds": Format(Tfds),
     "converted": Format(Converted),
+    "memory": Format(Memory),
 }
+NAMED_FORMATS = tuple(name for name in FORMATS if name not in ("zips_with_metadata", "memory"))
+"""What `--input_format` takes."""
 
 
 def open_source(input: Input, context: Context) -> Source:
-    return joined(FORMATS[input.format].source(input, context))
+    return with_added_fields(plain_source(input, context))
+
+
+def plain_source(input: Input, context: Context) -> Source:
+    return FORMATS[input.format].source(input, context)
+
+
+def with_added_fields(source: Source) -> Source:
+    """In this order, so that `--classes` also numbers the labels that `--join` brings."""
+    return labelled(joined(source))

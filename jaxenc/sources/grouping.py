@@ -94,28 +94,62 @@ def with_sniffed_media(group: Group, sniff: Callable[[Any], str | None]) -> Grou
 
 
 def samples(groups: Iterable[Group], known: Iterable[str], *, loose: bool) -> Iterator[tuple[str, Files]]:
-    """The key and files of each sample. A group with neither picture nor clip comes through whole.
+    return Grouper(known, loose=loose).samples(groups)
+
+
+class Grouper:
+    """Turns groups into samples, and learns on the way which middles are fields.
 
     `known` are the middles, or extensions, that are fields for sure. Among `loose` files, which people
     name by hand, a middle must be in half of the neighbours, and `k.jpg` and `k.png` are two samples.
     """
-    fields = set(known)
-    behind: collections.deque[set[str]] = collections.deque(maxlen=_NEIGHBOURS)
-    ahead: collections.deque[Group] = collections.deque()
-    remaining = iter(groups)
-    while group := (ahead.popleft() if ahead else next(remaining, None)):
-        middles = _media_middles(group)
-        if unsettled := middles - fields:
-            ahead.extend(itertools.islice(remaining, _NEIGHBOURS - len(ahead)))
-            others = [*behind, *(_media_middles(other) for other in ahead if other.stem != group.stem)]
-            for middle in unsettled:
-                count = sum(middle in other for other in others)
-                recurs = count and (not loose or (middle != _PAIR and 2 * (count + 1) > len(others)))
-                if recurs or middle.lower() in MASK_NAMES:
-                    fields.add(middle)
-        if not ahead or ahead[0].stem != group.stem:
-            behind.append(middles)
-        yield from _split(group, middles, fields)
+
+    def __init__(self, known: Iterable[str], *, loose: bool, memory: dict[str, Any] | None = None) -> None:
+        memory = memory or {}
+        self._known, self._loose = frozenset(known), loose
+        self._fields = {*self._known, *memory.get("fields", ())}
+        self._behind = collections.deque(map(set[str], memory.get("behind", ())), maxlen=_NEIGHBOURS)
+        self._ahead: collections.deque[Group] = collections.deque()
+        self._first_ahead: int = memory.get("ahead", 0)
+
+    def memory(self) -> dict[str, Any]:
+        """Plain JSON with which a new grouper, not a loose one, goes on from the next group as this would."""
+        behind = [sorted(middles - self._fields) for middles in self._behind]
+        memory = {
+            "fields": sorted(self._fields - self._known),
+            "behind": list(itertools.dropwhile(lambda middles: not middles, behind)),
+            "ahead": len(self._ahead),
+        }
+        return {name: value for name, value in memory.items() if value}
+
+    def samples(
+        self, groups: Iterable[Group], before_each: Callable[[Group], None] | None = None
+    ) -> Iterator[tuple[str, Files]]:
+        """The key and files of each sample. A group with neither picture nor clip comes through whole."""
+        fields, behind, ahead = self._fields, self._behind, self._ahead
+        remaining = iter(groups)
+        ahead.extend(itertools.islice(remaining, self._first_ahead))
+        while group := (ahead[0] if ahead else next(remaining, None)):
+            if before_each:
+                before_each(group)
+            if ahead:
+                ahead.popleft()
+            middles = _media_middles(group)
+            if unsettled := middles - fields:
+                ahead.extend(itertools.islice(remaining, _NEIGHBOURS - len(ahead)))
+                others = [*behind, *(_media_middles(other) for other in ahead if other.stem != group.stem)]
+                fields.update(middle for middle in unsettled if self._is_field(middle, others))
+            if not ahead or ahead[0].stem != group.stem:
+                behind.append(middles)
+            yield from _split(group, middles, fields)
+
+    def _is_field(self, middle: str, neighbours: list[set[str]]) -> bool:
+        if middle.lower() in MASK_NAMES:
+            return True
+        count = sum(middle in other for other in neighbours)
+        if count and self._loose:
+            return middle != _PAIR and 2 * (count + 1) > len(neighbours)
+        return count > 0
 
 
 def _media_middles(group: Group) -> set[str]:

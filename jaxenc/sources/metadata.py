@@ -12,21 +12,23 @@ from jaxenc.sources.tables.delimited import Delimited
 from jaxenc.sources.tables.lines import JsonLines
 from jaxenc.sources.tables.parquet import Parquet
 from jaxenc.sources.tables.table import Row, Table
-from jaxenc.storage import locations
 
 _READERS: dict[str, type[Table]] = {".csv": Delimited, ".jsonl": JsonLines, ".parquet": Parquet}
 _PATH_COLUMNS = ("file_name", "filename", "file", "path", "image_path", "image")
 
 
 class Metadata:
-    """The rows of the file `path` under `root`, indexed on disk by their pictures' paths under `root`."""
+    """The rows of the table at `url`, which is `path` in its tree, indexed on disk by picture path."""
 
-    def __init__(self, root: str, path: str, context: Context) -> None:
+    def __init__(self, url: str, path: str, context: Context) -> None:
         self.path = path
         self._index = sqlite3.connect("", check_same_thread=False)
         self._index.executescript("create table rows (path, row); create index by_path on rows (path);")
-        table = _READERS[posixpath.splitext(path)[1]](Input(locations.join(root, path), "", path), context)
-        rows = (row for unit in table.split(0) for row in table.rows(unit))
+        table = _READERS[posixpath.splitext(path)[1]](Input(url, "", path), context)
+        units = list(table.split(0))
+        self.notes = table.notes(units[0])
+        """What had to be guessed to read it."""
+        rows = (row for unit in units for row in table.rows(unit))
         self._index.executemany("insert into rows values (?, ?)", map(self._entry, rows))
 
     def __del__(self) -> None:

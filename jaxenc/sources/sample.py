@@ -5,15 +5,18 @@ import errno
 import os
 import posixpath
 import stat
+import urllib.parse
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from jaxenc import text
 from jaxenc.errors import SampleError
 from jaxenc.format import records
 from jaxenc.format.notes import Note
+from jaxenc.sources import zip_lookup
 from jaxenc.storage import locations
 from jaxenc.storage.streams import open_uncached
 
@@ -58,8 +61,13 @@ class File(NamedTuple):
     url: str
 
 
-def read_file(url: str, *, clip: bool = False) -> bytes | File:
-    """One sample's file. What is wrong with the file is a SampleError; a failing disk or network is not."""
+def read_file(url: str, *, clip: bool = False, look_in_zips: bool = True) -> bytes | File:
+    """One sample's file. What is wrong with the file is a SampleError; a failing disk or network is not.
+
+    A path that a table gives may lead into a zip: see `zip_lookup`.
+    """
+    if look_in_zips and (zipped := zip_lookup.named(url)):
+        return zip_lookup.read(zipped, MAX_MEMBER_BYTES)
     name = text.from_file_name(posixpath.basename(url))
     try:
         if locations.scheme(url) and not clip:
@@ -74,11 +82,23 @@ def read_file(url: str, *, clip: bool = False) -> bytes | File:
                 data = file.read(min(status.st_size, MAX_MEMBER_BYTES) + 1)
     except OSError as error:
         if error.errno in _BAD_NAME or isinstance(error, FileNotFoundError):
+            if look_in_zips and (zipped := zip_lookup.not_unpacked(url)):
+                return zip_lookup.read(zipped, MAX_MEMBER_BYTES)
             raise SampleError(f"{name}: {error.strerror or 'No such file'}") from None
         raise
     if len(data) > MAX_MEMBER_BYTES:
         raise SampleError(f"{name} is over the limit of {MAX_MEMBER_BYTES:,} bytes")
     return bytes(data)
+
+
+def file_exists(url: str) -> bool:
+    """Whether `read_file` would find something."""
+    try:
+        return locations.size_of(url) is not None or bool(
+            zip_lookup.named(url) or zip_lookup.not_unpacked(url)
+        )
+    except SampleError:
+        return False
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -100,11 +120,21 @@ class Sample:
     """What fetching it ahead of time raised. It is raised again when the sample is prepared."""
     notes: list[Note] = dataclasses.field(default_factory=list)
 
+    def folder(self) -> str:
+        """The folder in which its picture lies: by its key, or by the path in a table's row."""
+        path = self.key if self.members and not self.base else ""
+        cells = {name.lower(): cell for name, cell in self.columns.items()} if not path else {}
+        for cell in (cells[name] for name in REFERENCE_NAMES if name in cells):
+            cell = cell.get("path") if isinstance(cell, dict) else cell
+            if isinstance(cell, str) and len(cell) < 4096 and not path:
+                path = cell.strip().replace("\\", "/")
+                path = urllib.parse.urlsplit(path).path if "://" in path else path
+        return path.rpartition("/")[0]
+
     def weight(self) -> int:
         """Roughly the bytes it holds."""
-        cells = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in self.columns.values())
-        held = (*self.members.values(), *self.fetched.values(), *cells)
-        return sum(len(value) for value in held if isinstance(value, bytes | str))
+        held = (*self.members.values(), *self.fetched.values(), *self.columns.values())
+        return sum(map(_weight, held))
 
     def weight_in_tar(self) -> int:
         return self.weight() + _TAR_OVERHEAD * len(self.members)
@@ -138,6 +168,18 @@ class Sample:
         return cls(values["key"], **groups, shard=values["shard"], origin=(unit, position))
 
 
+def _weight(value: Any) -> int:
+    if isinstance(value, bytes | str):
+        return len(value)
+    if isinstance(value, dict):
+        return _weight(value.get("bytes"))
+    if isinstance(value, list):
+        return sum(map(_weight, value)) if value and not isinstance(value[0], int | float) else 8 * len(value)
+    if isinstance(value, Image.Image):
+        return value.width * value.height * len(value.getbands())
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
 def _digest(value: Any, running: int) -> int:
     if isinstance(value, bytes):
         return xxh3_64_intdigest(value, running)
@@ -153,5 +195,10 @@ def _digest(value: Any, running: int) -> int:
         return digest.intdigest()
     if isinstance(value, np.ndarray):
         return xxh3_64_intdigest(value.tobytes(), running)
+    if isinstance(value, Image.Image):
+        described = repr((value.mode, value.size, value.getpalette(), value.info.get("transparency")))
+        return xxh3_64_intdigest(value.tobytes(), _digest(described, running))
+    if isinstance(value, list) and any(isinstance(item, Image.Image) for item in value):
+        return _digest(dict(enumerate(value)), running)
     written = value if isinstance(value, str) else records.to_json(value).text
     return xxh3_64_intdigest(written.encode(errors="replace"), running)

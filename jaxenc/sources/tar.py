@@ -7,12 +7,14 @@ and spends longer on a header than Pillow does on a tenth of a picture. Hence th
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from jaxenc import text
 from jaxenc.errors import UnitError
+from jaxenc.sources.ranges import read_exactly
 from jaxenc.sources.sample import MAX_MEMBER_BYTES
+from jaxenc.storage.ranges import Ranges
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
@@ -20,26 +22,57 @@ _MAX_PADDING = 2048 + 2  # Blocks of zeros after an archive. More are a hole tha
 _MAX_HEADER = 1 << 20
 _TELLING = re.compile(rb"path=|size=|GNU\.sparse")
 _FILES, _HARD_LINK, _SOFT_LINK, _SPARSE = b"0\x007", ord("1"), ord("2"), ord("S")
+_ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2|txz|tzst|zip)$", re.I)
 
 
 class Member(NamedTuple):
     name: str
     offset: int
+    """Of its bytes in `file`."""
     size: int
-    data: bytes = b""
+    start: int = 0
+    """Where reading must start to give this member first."""
+    file: Ranges | None = None
     link: str | None = None
     """The name of the member that holds this one's bytes."""
     problem: str | None = None
 
+    @property
+    def data(self) -> bytes:
+        return self.head(self.size)
 
-def members(stream: IO[bytes], *, with_data: bool = True, seekable: bool = False) -> Iterator[Member]:
-    """Files and links, through archives joined end to end. Raises UnitError for a cut or damaged one."""
-    offset = zeros = 0
+    def head(self, count: int) -> bytes:
+        if self.problem or self.file is None:
+            return b""
+        return read_exactly(self.file, self.offset, min(count, self.size))
+
+
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE.search(name))
+
+
+def archive_stem(name: str) -> str:
+    return _ARCHIVE.sub("", name)
+
+
+def members(
+    stream: IO[bytes],
+    *,
+    keep: Callable[[IO[bytes], int], Ranges] | None = None,
+    file: Ranges | None = None,
+    start: int = 0,
+) -> Iterator[Member]:
+    """Files and links, through archives joined end to end. Raises UnitError for a cut or damaged one.
+
+    `keep` takes each member's bytes from the stream. Without it they are passed over, by seeking if
+    `stream` reads `file`, where members then find them. The stream stands at the byte `start`.
+    """
+    offset, zeros = start, 0
     extended: dict[bytes, bytes] = {}
     while header := stream.read(_BLOCK):
         offset += _BLOCK
         if header == _ZEROS or (zeros and not any(header)):
-            zeros += 1
+            zeros, start = zeros + 1, offset
             if zeros > _MAX_PADDING:
                 raise UnitError(f"the tar is damaged: nothing but zeros from byte {offset - zeros * _BLOCK}")
             continue
@@ -57,32 +90,40 @@ def members(stream: IO[bytes], *, with_data: bool = True, seekable: bool = False
         if extended:
             name = extended.get(b"GNU.sparse.name") or extended.get(b"path", name)
             size = int(extended.get(b"size", size))
-        member = _describe(header, _name(name), offset, size, extended)
+        member = _describe(header, Member(_name(name), offset, size, start, file), extended)
         size = 0 if kind in b"123456" else size
-        if member and with_data and not member.problem:
-            member = member._replace(data=_read(stream, size))
+        if member and keep and (not member.problem or (size and is_archive(member.name))):
+            member = _kept(member, keep(stream, size))
+            _skip(stream, -size % _BLOCK, seekable=False)
         else:
-            _skip(stream, size + -size % _BLOCK, seekable)
+            _skip(stream, size + -size % _BLOCK, seekable=file is not None)
         offset, extended = offset + size + -size % _BLOCK, {}
+        start = offset
         if member:
             yield member
     if not zeros:
         raise UnitError("the tar is cut short: its end marker is missing" if offset else "the file is empty")
 
 
-def _describe(header: bytes, name: str, offset: int, size: int, pax: dict[bytes, bytes]) -> Member | None:
-    kind = header[156]
+def _kept(member: Member, file: Ranges) -> Member:
+    if file.size < member.size:
+        raise UnitError("the tar is cut short inside a member")
+    return Member(member.name, 0, member.size, member.start, file, None, member.problem)
+
+
+def _describe(header: bytes, member: Member, pax: dict[bytes, bytes]) -> Member | None:
+    kind, name = header[156], member.name
     if kind == _SPARSE or (pax and any(key.startswith(b"GNU.sparse") for key in pax)):
-        return Member(name, offset, size, problem="is a sparse tar member; pack it without --sparse")
+        return member._replace(file=None, problem="is a sparse tar member; pack it without --sparse")
     if kind in _FILES and not name.endswith("/"):
-        if size > MAX_MEMBER_BYTES:
-            return Member(name, offset, size, problem=f"is over the limit of {MAX_MEMBER_BYTES:,} bytes")
-        return Member(name, offset, size)
+        if member.size > MAX_MEMBER_BYTES:
+            return member._replace(problem=f"is over the limit of {MAX_MEMBER_BYTES:,} bytes")
+        return member
     if kind in (_HARD_LINK, _SOFT_LINK):
         target = _name(pax.get(b"linkpath") or header[157:257].partition(b"\0")[0])
         start = posixpath.dirname(name) if kind == _SOFT_LINK else ""
         link = posixpath.normpath(posixpath.join(start, target))
-        return Member(name, offset, 0, link=link, problem=f"is a link to {link}, which can't be followed")
+        return member._replace(size=0, link=link, problem=f"is a link to {link}, which can't be followed")
     return None
 
 
@@ -132,7 +173,7 @@ def _read(stream: IO[bytes], size: int) -> bytes:
     return data
 
 
-def _skip(stream: IO[bytes], size: int, seekable: bool) -> None:
+def _skip(stream: IO[bytes], size: int, *, seekable: bool) -> None:
     if seekable and size:
         stream.seek(size - 1, 1)  # The last byte is read, since seeking past the end raises nothing.
         size = 1

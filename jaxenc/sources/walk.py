@@ -1,87 +1,128 @@
-"""A folder's files as groups, in the sorted order of their paths, one folder in memory at a time."""
+"""A tree's files as groups, in the sorted order of their paths, with few folders in memory at a time."""
 
+import bisect
+import dataclasses
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from jaxenc.sources import grouping
+from jaxenc.sources import grouping, tar
 from jaxenc.sources.grouping import Group
+from jaxenc.sources.progress import Progress
 from jaxenc.sources.sample import sniff
-from jaxenc.storage import locations, streams
+from jaxenc.sources.trees import Entry, Tree
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _MAYBE_MEDIA = ("bin", "dat", "img", "image", "picture", "php")  # Or no extension, or a number.
+_GROUPS_KEPT = 20_000  # Besides those of the folders that are being walked.
+
+
+@dataclasses.dataclass
+class _Listing:
+    items: list[tuple[str, Group | None]]
+    """Groups and subfolders (None), sorted."""
+    metadata: Entry | None
+    version: object
+    checked_in: int
+    """The last walk during which it was known to be current."""
 
 
 class Walk:
-    """Group payloads are paths relative to `root`. With `only`, no other picture is seen."""
+    """Group payloads are the tree's entries. With `only`, no other picture is seen."""
 
-    def __init__(self, root: str, only: frozenset[str] | None = None) -> None:
-        self._root, self._only = root, only
-        self._folders = only and {path[: i + 1] for path in only for i, c in enumerate(path) if c == "/"}
-        self._listings: dict[int, tuple[str, list[tuple[str, Group | None]], str | None]] = {}
+    def __init__(self, tree: Tree, only: frozenset[str] | None = None, progress: Progress | None = None):
+        self.tree, self._only, self._progress = tree, only, progress or Progress()
+        self._folders = {path[: i + 1] for path in only or () for i, c in enumerate(path) if c == "/"}
+        self._listings: dict[str, _Listing] = {}
+        self._groups_kept = self._walks = 0
+        self.archives: set[str] = set()
+        """The first tar or zip that was passed over in each folder."""
 
-    def groups(self, start: str | None = None, stop: str | None = None) -> Iterator[tuple[str, Group]]:
-        """The groups that hold a picture or clip, each after the path of its first one, within a range."""
-        return self._walk("", start or "", stop, ())
+    def groups(
+        self,
+        start: str | None = None,
+        stop: str | None = None,
+        *,
+        enters: Callable[[str], bool] = lambda folder: True,
+    ) -> Iterator[tuple[str, Group]]:
+        """The groups that hold a picture or clip, each after the path of its first one, within a range.
 
-    def metadata_file(self, path: str) -> str | None:
-        """The nearest Hub-style metadata file at or above the file `path`."""
-        pieces = path.split("/")[:-1]
-        folders = ["".join(f"{piece}/" for piece in pieces[:depth]) for depth in range(len(pieces) + 1)]
-        return next(filter(None, (self._list(folder)[1] for folder in reversed(folders))), None)
+        Each call sees the folders as they are now.
+        """
+        self._walks += 1
+        return self._walk("", start or "", stop, enters, ())
+
+    def metadata_file(self, folder: str) -> Entry | None:
+        """The nearest Hub-style metadata file at or above `folder`, which has no slash at its end."""
+        above = ["", *itertools.accumulate(f"{name}/" for name in folder.split("/") if name)]
+        return next(filter(None, (self._list(folder).metadata for folder in reversed(above))), None)
 
     def _walk(
-        self, folder: str, start: str, stop: str | None, above: tuple[str, ...]
+        self, folder: str, start: str, stop: str | None, enters: Callable[[str], bool], above: tuple[str, ...]
     ) -> Iterator[tuple[str, Group]]:
-        url = locations.join(self._root, folder)
-        real = url if locations.scheme(url) else os.path.realpath(url)
-        if real in above:  # A link to a folder that we are already in.
+        identity = self.tree.identity(folder)
+        if identity in above:  # A link to a folder that we are already in.
             return
-        for path, group in self._list(folder)[0]:
+        items = self._list(folder, start, stop).items
+        for at in range(max(0, bisect.bisect_left(items, start, key=lambda item: item[0]) - 1), len(items)):
+            path, group = items[at]
             if stop is not None and path >= stop:
                 return
-            if group is None and (path >= start or start.startswith(path)):
-                yield from self._walk(path, start, stop, (*above, real))
+            if group is None and (path >= start or start.startswith(path)) and enters(path):
+                yield from self._walk(path, start, stop, enters, (*above, identity))
             elif group and path >= start:
                 yield path, group
 
-    def _list(self, folder: str) -> tuple[list[tuple[str, Group | None]], str | None]:
-        """Groups and subfolders (None), sorted. The last listing at each depth is kept for the next unit."""
-        depth = folder.count("/")
-        if depth not in self._listings or self._listings[depth][0] != folder:
-            self._listings[depth] = (folder, *self._read(folder))
-        return self._listings[depth][1:]
+    def _list(self, folder: str, start: str = "", stop: str | None = None) -> _Listing:
+        listing = self._listings.get(folder)
+        if listing and (
+            listing.checked_in == self._walks or self.tree.is_current(folder, listing.version, start, stop)
+        ):
+            listing.checked_in = self._walks
+            return listing
+        self._forget(folder)
+        while self._groups_kept > _GROUPS_KEPT:
+            if (oldest := next((f for f in self._listings if not folder.startswith(f)), None)) is None:
+                break
+            self._forget(oldest)
+        listing = self._listings[folder] = self._read(folder)
+        self._groups_kept += 1 + len(listing.items)
+        return listing
 
-    def _read(self, folder: str) -> tuple[list[tuple[str, Group | None]], str | None]:
+    def _forget(self, folder: str) -> None:
+        if listing := self._listings.pop(folder, None):
+            self._groups_kept -= 1 + len(listing.items)
+
+    def _read(self, folder: str) -> _Listing:
         items: list[tuple[str, Group | None]] = []
         stems: dict[str, grouping.Files] = {}
-        entries = sorted(locations.list_folder(locations.join(self._root, folder)))
-        for name, is_folder in entries:
-            path = folder + name
-            if is_folder:
-                if not grouping.is_hidden(name) and (
-                    self._only is None or f"{path}/" in (self._folders or ())
-                ):
-                    items.append((f"{path}/", None))
+        tables: dict[str, Entry] = {}
+        entries, version = self.tree.list(folder)
+        for entry in sorted(entries):
+            self._progress.count += 1
+            path, name = entry.path, entry.path[len(folder) :]
+            if path.endswith("/"):
+                if not grouping.is_hidden(name[:-1]) and (self._only is None or path in self._folders):
+                    items.append((path, None))
             elif parsed := grouping.parse_name(path):
+                if name in METADATA_FILES:
+                    tables[name] = entry
                 if self._only is None or path in self._only or not parsed[1].is_media:
-                    stems.setdefault(parsed[0], []).append((parsed[1], path))
+                    stems.setdefault(parsed[0], []).append((parsed[1], entry))
+        archives = []
         for stem, files in stems.items():
             group = grouping.with_sniffed_media(Group(stem, files), self._sniff)
-            if first := next((path for part, path in group.files if part.is_media), None):
+            if first := next((entry.path for part, entry in group.files if part.is_media), None):
                 items.append((first, group))
-        metadata = next((folder + name for name in METADATA_FILES if (name, False) in entries), None)
-        return sorted(items, key=lambda item: item[0]), metadata
+            else:
+                archives += [entry.path for _, entry in files if tar.is_archive(entry.path)]
+        self.archives.update(archives[:1])
+        items.sort(key=lambda item: item[0])
+        metadata = next((tables[name] for name in METADATA_FILES if name in tables), None)
+        return _Listing(items, metadata, version, self._walks)
 
-    def _sniff(self, path: str) -> str | None:
-        extension = os.path.splitext(path)[1][1:].lower()
-        url = locations.join(self._root, path)
+    def _sniff(self, entry: Entry) -> str | None:
+        extension = os.path.splitext(entry.path)[1][1:].lower()
         if (extension.isalpha() and extension not in _MAYBE_MEDIA) or self._only is not None:
             return None
-        if not locations.scheme(url) and not os.path.isfile(url):
-            return None
-        try:
-            with streams.open_uncached(url, timeout=300) as file:
-                return sniff(file.read(16))
-        except PermissionError:
-            return None
+        return sniff(self.tree.head(entry.path))

@@ -1,181 +1,270 @@
-"""WebDataset shards: a tar, plain or compressed, whose files share a key where they share a sample."""
+"""WebDataset shards: a tar, plain or compressed, whose files share a key where they share a sample.
 
-import array
-import collections
+A unit is a whole tar, or by its notes: one `inner` tar of a tar of tars; the `outer` tar's other members;
+all of a `nested` tar that can only be streamed; or a `piece` of a whole or an inner tar.
+"""
+
 import contextlib
+import functools
 import itertools
-import os
-import re
-import sqlite3
-import zlib
-from collections.abc import Generator, Iterable, Iterator
-from typing import IO, Any
+import posixpath
+from collections.abc import Callable, Generator, Iterable, Iterator
 
-import numpy as np
+from jaxenc.errors import RequestError, StorageError, UnitError
+from jaxenc.format.notes import Note
+from jaxenc.sources import classes, nested_tars, splits, tar, tar_groups, tar_pieces
+from jaxenc.sources.base import Source, Unit, comparable
+from jaxenc.sources.grouping import Files, Group
+from jaxenc.sources.ranges import OnDisk, ReadAhead, as_stream, open_ranges
+from jaxenc.sources.sample import Sample
+from jaxenc.sources.tar_samples import INNER_ARCHIVE, TarSamples, has_media, load
+from jaxenc.storage import locations, streams
+from jaxenc.storage.ranges import Ranges
 
-from jaxenc.errors import UnitError
-from jaxenc.sources import grouping, tar
-from jaxenc.sources.base import Source, Unit
-from jaxenc.sources.grouping import Group
-from jaxenc.sources.sample import MASK_NAMES, Sample, sniff
-from jaxenc.storage import streams
+_LARGEST_COPY = 1 << 30  # A remote inner tar up to this size is copied to disk, where it can be regrouped.
+_MERGED = Note(
+    "merged_splits",
+    "in another split's folder than the first samples of their tar; --input_split=NAME encodes one split",
+)
 
-_MEMBERS_KEPT = 40_000  # Some 20 MB. A larger tar has its headers parsed a second time.
-_PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|notes|credits|changelog)[^/]*$", re.I)
+
+class CannotDivide(Exception):
+    """The message says why not, and follows the tar's name."""
 
 
 class WebDataset(Source):
+    _regrouped: tuple[object, tar_groups.Regrouped] | None = None
+
+    def split(self, index: int) -> list[Unit]:
+        folders = self.folders_if_cheap() if self.context.split and not self.input.split else None
+        chosen = splits.filter_inside(self.context.split, self.input, folders)
+        unit = Unit(index, notes={"split": chosen} if chosen else None)
+        if not self.context.nested:
+            return [unit]
+        units, names = nested_tars.units(unit, self._plain_file(), self._members, self.context)
+        has_own = any(unit.note("outer") for unit in units) and not self.context.split
+        self._archive_names = [*names, self.input.name] if has_own else names
+        stems = {classes.of_archive(name) for name in names}
+        if not self.context.labels and (classes.look_like_classes(stems) or self._are_listed(stems)):
+            self.classes = sorted(stems)
+            return [unit.with_notes(labelled=True) for unit in units]
+        return units
+
+    def _are_listed(self, names: set[str]) -> bool:
+        return bool(names) and set(self.context.listed_classes) >= set(map(comparable, names))
+
+    def archive_names(self) -> Iterable[str]:
+        return self._archive_names if self.context.nested else [self.input.name]
+
+    def folders(self) -> Iterable[str]:
+        return self._folders
+
+    def folders_if_cheap(self) -> Iterable[str] | None:
+        if self.context.nested or not self.context.few_inputs or locations.scheme(self.input.url):
+            return None
+        with contextlib.suppress(UnitError):  # Reading it will report the damage.
+            return self._folders if self._plain_file() else None
+        return None
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        folders = set()
+        for inner, members in nested_tars.archives(self._members(), opened=self.context.nested):
+            samples = TarSamples(self.context, is_stream=False).of(tar_groups.as_groups(members))
+            for key, files in samples:
+                self.context.progress.count += 1
+                if has_media(files):
+                    folders.add(posixpath.dirname(nested_tars.full_key(inner, key)))
+        return folders
+
+    def _members(self) -> Iterator[tar.Member]:
+        """In the cheapest way, for planning."""
+        if file := self._plain_file():
+            yield from tar_groups.headers(file)
+        else:
+            with streams.open_stream(self.input.url, self.context.access) as stream:
+                yield from tar_groups.streamed(streams.decompressed(stream))
+
+    def _plain_file(self) -> Ranges | None:
+        """None if the tar is compressed, or can only be read from its start."""
+        file = open_ranges(self.input.url, self.context.access)
+        if file is None or _is_compressed(file):
+            return None
+        return ReadAhead(file) if locations.scheme(self.input.url) else file
+
+    def _file_of(self, unit: Unit) -> Ranges:
+        file = self._plain_file()
+        if file is None:
+            raise tar_pieces.changed("it is compressed now, or can't be read by ranges")
+        return nested_tars.window(file, unit.note("inner")) if unit.note("inner") else file
+
+    def size_of(self, unit: Unit) -> int | None:
+        """The bytes in a unit that is not yet divided, where that is known."""
+        if unit.note("inner"):
+            return int(unit.note("inner")["size"])
+        file = open_ranges(self.input.url, self.context.access)
+        return file.size if file is not None and not unit.note("outer") else None
+
+    def divide(self, unit: Unit) -> list[Unit]:
+        """Pieces that give the samples of `unit`. The context must be the one that reading will have."""
+        if locations.scheme(self.input.url) == "pipe" or unit.note("nested") or not self._plain_file():
+            raise CannotDivide("is compressed, or can only be read from its start")
+        file, is_remote = self._file_of(unit), bool(locations.scheme(self.input.url))
+        if _is_compressed(file):
+            raise CannotDivide("holds compressed tars")
+        try:
+            if not is_remote and not tar_groups.survey(tar_groups.headers(file))[0]:
+                unit = unit.with_notes(regrouped=True)
+            groups = self._groups_from(unit, file)(0)
+            samples = TarSamples(self.context, is_stream=is_remote)
+            groups = _without_links(groups) if is_remote else groups
+            listing = tar_pieces.scan(groups, samples, _wanted(unit), unit, self.context)
+        except StorageError:
+            raise
+        except UnitError as error:
+            raise CannotDivide(f"can't be listed: {error}") from None
+        return tar_pieces.pieces(unit, listing, self.context.shard_size)
+
+    def _groups_from(self, unit: Unit, file: Ranges) -> tar_pieces.GroupsFrom:
+        if not unit.note("regrouped"):
+            return lambda start: _own(unit, tar_groups.as_groups(tar_groups.headers(file, start)))
+        version = (unit.note("inner"), self.stamp(unit))
+        if self._regrouped is None or self._regrouped[0] != version:
+            self._regrouped = (version, tar_groups.Regrouped(file))
+        index = self._regrouped[1]
+        return lambda start: _own(unit, index.groups(start))
+
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         url, access = self.input.url, self.context.access
+        inner = unit.note("inner", {}).get("name")
         try:
-            with streams.open_stream(url, access) as stream:
-                if streams.is_on_disk(url, access) and stream.seekable():
-                    yield from self._samples(self._file_groups(stream), None)
-                else:
-                    yield from self._samples(_groups(streams.decompressed(stream)), _Strays())
+            if unit.note("piece"):
+                yield from self._piece(unit, inner)
+            elif inner:
+                yield from self._inner(
+                    unit, inner, self._file_of(unit), is_remote=bool(locations.scheme(url))
+                )
+            else:
+                with streams.open_stream(url, access) as stream:
+                    if unit.note("nested"):
+                        yield from self._nested(unit, tar_groups.streamed(streams.decompressed(stream)))
+                    elif streams.is_on_disk(url, access) and stream.seekable():
+                        yield from self._whole(unit, None, self._disk_groups(OnDisk(stream)), is_stream=False)
+                    else:
+                        groups = tar_groups.as_groups(tar_groups.streamed(streams.decompressed(stream)))
+                        yield from self._whole(unit, None, groups, is_stream=True)
         except Exception:
             if cache := access.cache_for(url):
                 cache.forget(url)  # Or a shard repaired at its source would never be seen.
             raise
 
-    def _file_groups(self, file: IO[bytes]) -> Iterator[Group]:
-        """Looks through the names first: it costs little, and finds a cut before any work is done."""
+    def _piece(self, unit: Unit, inner: str | None) -> Iterator[Sample]:
+        groups_from = lambda start: self._groups_from(unit, self._file_of(unit))(start)  # noqa: E731
+        found = tar_pieces.read(unit, groups_from, _wanted(unit), self.context)
+        for position, (key, files) in enumerate(found, unit.start):
+            yield self._sample(unit, inner, key, files, (unit.note("origin_unit"), position))
+        for name in unit.note("piece").get("archives", ()):
+            yield Sample(nested_tars.full_key(inner, name), problem=INNER_ARCHIVE)
+
+    def _nested(self, unit: Unit, members: Iterator[tar.Member]) -> Iterator[Sample]:
+        for are_tars, run in itertools.groupby(members, nested_tars.is_inner_tar):
+            if not are_tars:
+                yield from self._whole(unit, None, tar_groups.as_groups(run), is_stream=True)
+                continue
+            for member in run:
+                if part := nested_tars.part_of(unit, member.name):
+                    yield from self._inner(part, member.name, nested_tars.content(member), is_remote=False)
+
+    def _inner(self, unit: Unit, name: str, file: Ranges, *, is_remote: bool) -> Iterator[Sample]:
+        if is_remote and file.size <= _LARGEST_COPY:
+            file, is_remote = OnDisk(streams.spool(as_stream(file))), False
+        if is_remote:
+            groups = tar_groups.as_groups(tar_groups.streamed(streams.decompressed(as_stream(file))))
+        else:
+            groups = self._disk_groups(file)
         try:
-            content = streams.decompressed(file)
-            in_order, listing = _survey(tar.members(content, with_data=False, seekable=content is file))
+            yield from self._whole(unit, name, groups, is_stream=is_remote)
+        except (StorageError, RequestError):
+            raise
+        except UnitError as error:
+            raise UnitError(f"{name}: {error}") from None
+
+    def _disk_groups(self, file: Ranges) -> Iterator[Group]:
+        """Looks through the names first: it costs little, and finds a cut before any work is done."""
+        is_compressed = _is_compressed(file)
+
+        def content() -> Iterator[tar.Member]:
+            if is_compressed:
+                return tar_groups.streamed(streams.decompressed(as_stream(file)))
+            return tar_groups.headers(file)
+
+        try:
+            names = tar.members(streams.decompressed(as_stream(file))) if is_compressed else content()
+            in_order, listing = tar_groups.survey(names)
         except Exception:
             if not self.context.salvage:
                 raise
             in_order, listing = True, None
-        file.seek(0)
-        content = streams.decompressed(file)
-        if in_order and listing and content is file:
-            for stem, files in listing:
-                yield Group(stem, [(part, _with_data(file, member)) for part, member in files])
-        elif in_order:
-            yield from _groups(content)
+        if in_order:
+            yield from listing if listing and not is_compressed else tar_groups.as_groups(content())
         else:
-            with contextlib.nullcontext(file) if content is file else streams.spool(content) as plain:
-                yield from _regrouped(plain)
+            plain = OnDisk(streams.spool(streams.decompressed(as_stream(file)))) if is_compressed else file
+            yield from tar_groups.Regrouped(plain).groups()
 
-    def _samples(self, groups: Iterable[Group], strays: "_Strays | None") -> Iterator[Sample]:
-        sniffed = (grouping.with_sniffed_media(group, lambda file: sniff(file.data[:16])) for group in groups)
-        for key, files in grouping.samples(sniffed, self.context.fields, loose=False):
-            if strays:
-                strays.add(key, files)
-            sample = Sample(key, {part.member: file.data for part, file in files})
-            for _, file in files:
-                if file.problem:
-                    sample.problem = f"{file.name} {file.problem}"
-            if any(part.is_media for part, _ in files) or self._lost_its_picture(sample):
-                yield sample
-        if strays:
-            strays.check()
+    def _whole(
+        self, unit: Unit, inner: str | None, groups: Iterator[Group], *, is_stream: bool
+    ) -> Iterator[Sample]:
+        samples, wanted, first_split = TarSamples(self.context, is_stream=is_stream), _wanted(unit), None
+        for key, files in samples.of(_own(unit, groups)):
+            if wanted(key) or (not has_media(files) and tar.is_archive(files[0][1].name)):
+                split = splits.of_folder(key.rpartition("/")[0])
+                first_split = first_split or split
+                notes = [_MERGED] if split and split != first_split and not self.context.split else []
+                yield self._sample(unit, inner, key, files, None, notes)
+        for name in samples.archives:  # Last, so that they move no sample's place, which seeds its crop.
+            yield Sample(nested_tars.full_key(inner, name), problem=INNER_ARCHIVE)
 
-    def _lost_its_picture(self, sample: Sample) -> bool:
-        """A caption like the others' is a sample to account for. A README isn't."""
-        known = self.context.sidecars
-        return not _PAPERWORK.search(sample.key) and (known is None or not known.isdisjoint(sample.members))
-
-
-def _groups(stream: IO[bytes]) -> Iterator[Group]:
-    return grouping.runs((member.name, member) for member in tar.members(stream))
-
-
-def _survey(members: Iterable[tar.Member]) -> tuple[bool, list[Group] | None]:
-    """Whether each sample's members lie together; and their groups, unless there are too many to keep."""
-    stems, links, count, listing = array.array("q"), False, 0, []
-    for group in grouping.runs((member.name, member) for member in members):
-        if (count := count + len(group.files)) <= _MEMBERS_KEPT:
-            listing.append(group)
-        stems.append(hash(group.stem))
-        links = links or any(member.link for _, member in group.files)
-    ordered = np.frombuffer(stems, np.int64)
-    ordered.sort()
-    return not links and not (ordered[1:] == ordered[:-1]).any(), listing if count <= _MEMBERS_KEPT else None
+    def _sample(
+        self,
+        unit: Unit,
+        inner: str | None,
+        key: str,
+        files: Files,
+        origin: tuple[int, int] | None,
+        notes: Iterable[Note] = (),
+    ) -> Sample:
+        sample = load(key, files)
+        sample.origin = origin
+        sample.notes += notes
+        if inner:
+            sample.key, sample.shard = nested_tars.full_key(inner, key), f"{self.input.name}/{inner}"
+            if unit.note("labelled") and "cls" not in sample.members:
+                name = classes.of_archive(inner)
+                sample.columns["label"] = self.context.label_of(name)
+        return sample
 
 
-def _with_data(file: IO[bytes], member: tar.Member) -> tar.Member:
-    if member.problem:
-        return member
-    data = os.pread(file.fileno(), member.size, member.offset)
-    if len(data) < member.size:
-        raise UnitError("the tar was cut short while it was being read")
-    return tar.Member(member.name, member.offset, member.size, data)
+def _is_compressed(file: Ranges) -> bool:
+    stream = as_stream(file)
+    return streams.decompressed(stream) is not stream
 
 
-def _regrouped(file: IO[bytes]) -> Iterator[Group]:
-    """Brings each sample's members together, in the order of their first, through an index on disk."""
-    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as index:
-        _fill_index(index, file)
-        rows = index.execute("select * from members order by sample, offset")
-        for _, together in itertools.groupby(rows, key=lambda row: row[0]):
-            yield from grouping.runs((row[1], _load(file, index, *row[1:])) for row in together)
+def _wanted(unit: Unit) -> Callable[[str], bool]:
+    chosen = unit.note("split")
+    return lambda key: chosen is None or splits.takes_folder(chosen, key.rpartition("/")[0])
 
 
-def _listing(file: IO[bytes]) -> Iterator[Group]:
-    file.seek(0)
-    return grouping.runs((m.name, m) for m in tar.members(file, with_data=False, seekable=True))
+def _own(unit: Unit, groups: Iterator[Group]) -> Iterator[Group]:
+    """The inner tars of an outer one are units of their own."""
+    if not unit.note("outer"):
+        return groups
+    rest = (Group(stem, [f for f in files if not nested_tars.is_inner_tar(f[1])]) for stem, files in groups)
+    return (group for group in rest if group.files)
 
 
-def _fill_index(index: sqlite3.Connection, file: IO[bytes]) -> None:
-    index.executescript("""
-        create table members (sample, name, offset, size, link, problem);
-        create table latest (stem primary key, sample, parts);
-        create index by_name on members (name);
-    """)
-    middles: collections.Counter[str] = collections.Counter()
-    for _, files in itertools.takewhile(lambda _: len(middles) < 100_000, _listing(file)):
-        middles.update(part.middle for part, _ in files if part.is_media and part.middle)
-    for sample, (stem, files) in enumerate(_listing(file)):
-        middle = files[0][0].middle
-        if middles[middle] == 1 and middle not in MASK_NAMES and all(p.middle == middle for p, _ in files):
-            stem = f"{stem}.{middle}"  # `my.cat.jpg` and `my.dog.jpg` keep their own places.
-        parts = {repr(part) for part, _ in files}
-        row = index.execute("select sample, parts from latest where stem = ?", [stem]).fetchone()
-        # A key that comes again with the same members is a new sample, not the rest of the old one.
-        if row and parts.isdisjoint(earlier := row[1].split("\n")) and len(earlier) < grouping.MAX_GROUP:
-            sample, parts = row[0], parts.union(earlier)
-        index.execute("replace into latest values (?, ?, ?)", [stem, sample, "\n".join(parts)])
-        rows = [(sample, m.name, m.offset, m.size, m.link, m.problem) for _, m in files]
-        index.executemany("insert into members values (?, ?, ?, ?, ?, ?)", rows)
-
-
-def _load(file: IO[bytes], index: sqlite3.Connection, name: str, *place: Any) -> tar.Member:
-    query = "select offset, size, link, problem from members where name = ?"
-    for _ in range(8):  # A link may lead to a link, or round in a circle.
-        place = (place[2] and index.execute(query, [place[2]]).fetchone()) or place
-    offset, size, _, problem = place
-    return _with_data(file, tar.Member(name, offset, size, problem=problem))
-
-
-class _Strays:
-    """Notices a sample whose members lie apart in a stream, at 16 bytes a sample."""
-
-    def __init__(self) -> None:
-        self._keys, self._members = array.array("q"), array.array("Q")
-        self._next_check = 1024
-
-    def add(self, key: str, files: grouping.Files) -> None:
-        keys, members = {key}, 0
-        orphan = not any(part.is_media for part, _ in files)
-        for part, _ in files:
-            # Bit 0 is any unnamed picture: `k.jpg` and a later `k.png` are two samples.
-            members |= 1 if part.is_media and not part.middle else 2 << zlib.crc32(part.member.encode()) % 63
-            if orphan and part.middle:
-                keys.add(f"{key}.{part.middle}")
-        for one in keys:
-            self._keys.append(hash(one))
-            self._members.append(members)
-        if len(self._keys) >= self._next_check:
-            self._next_check *= 2
-            self.check()
-
-    def check(self) -> None:
-        order = np.argsort(self._keys, kind="stable")
-        keys, members = np.asarray(self._keys)[order], np.asarray(self._members)[order]
-        if ((keys[1:] == keys[:-1]) & (members[1:] & members[:-1] == 0)).any():
-            raise UnitError(
-                "the members of a sample lie apart, and a stream can't be regrouped. Give --cache_dir so "
-                "that it is read from disk, or pack it in order (tar --sort=name)"
-            )
+def _without_links(groups: Iterator[Group]) -> Iterator[Group]:
+    """Whether a remote tar's links are followed depends on --cache_dir, which a plan mustn't."""
+    for group in groups:
+        if any(member.link for _, member in group.files):
+            raise UnitError("it holds links")
+        yield group

@@ -12,8 +12,9 @@ import pytest
 from making import captioned, column, noise, npy, png, tar_bytes, write, write_shards
 
 from jaxenc.errors import UnitError
-from jaxenc.sources import tar
+from jaxenc.sources import tar, tar_groups
 from jaxenc.sources.base import Context, Input, Unit
+from jaxenc.sources.ranges import OnDisk
 from jaxenc.sources.webdataset import WebDataset
 
 COMPRESSIONS = {
@@ -45,17 +46,22 @@ def test_reads_plain_and_compressed_shards(encode, extension, prefix):
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_long_and_foreign_names_in_each_tar_dialect(format):
     members = {f"{'folder/' * 20}猫.jpg": b"abc", "b.jpg": bytes(512), "c.jpg": b""}
-    found = tar.members(io.BytesIO(tar_bytes(members, format)))
+    found = tar_groups.streamed(io.BytesIO(tar_bytes(members, format)))
     assert {member.name: member.data for member in found} == members
 
 
-def test_a_tar_cut_anywhere_is_noticed():
+def test_a_tar_cut_anywhere_is_noticed(tmp_path):
     whole = tar_bytes({"a.jpg": b"x" * 600, "é.jpg": b"y" * 512})
     end = len(whole.rstrip(b"\0"))
     for cut in [*range(0, end, 97), *range(0, end + 1, 512)]:
-        for options in ({}, {"with_data": False, "seekable": True}):
+        (tmp_path / "x.tar").write_bytes(whole[:cut])
+        on_disk = tar_groups.headers(OnDisk((tmp_path / "x.tar").open("rb")))
+        for members in (
+            on_disk,
+            *(read(io.BytesIO(whole[:cut])) for read in (tar.members, tar_groups.streamed)),
+        ):
             with pytest.raises(UnitError):
-                list(tar.members(io.BytesIO(whole[:cut]), **options))
+                list(members)
 
 
 def test_joined_tars_are_read_through_and_holes_are_not():
@@ -206,6 +212,6 @@ def test_a_missing_shard_is_a_wrong_request(pixels):
 def test_a_tar_with_too_many_members_to_list_reads_the_same(encode, monkeypatch):
     spec = write_shards(1, 5)
     listed = encode(spec)
-    monkeypatch.setattr("jaxenc.sources.webdataset._MEMBERS_KEPT", 4)
+    monkeypatch.setattr("jaxenc.sources.tar_groups._MEMBERS_KEPT", 4)
     np.testing.assert_equal(encode(spec), listed)
     assert len(listed) == 5

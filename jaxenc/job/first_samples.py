@@ -1,0 +1,157 @@
+"""The first samples of an input, which show where its pictures are and what its fields are called."""
+
+import contextlib
+import dataclasses
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxenc.errors import RequestError, SampleError, StorageError, UnitError
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.read import Reader, Tally
+from jaxenc.sources.base import Context, Input, Unit
+from jaxenc.sources.sample import MEDIA, Sample, sniff
+from jaxenc.sources.tar_samples import INNER_ARCHIVE
+from jaxenc.transforms import layout
+from jaxenc.transforms.fields import FieldView
+from jaxenc.transforms.slots import apply_template
+
+_FIRST_SAMPLES = 64
+_FIRST_BYTES = 1 << 28
+_SAMPLES_TO_FIND_A_NAME = 10_000
+_LARGE_FILE = 1 << 20
+_PICTURE_SIZE = ("image.height", "image.width")
+_BARE_SIZE = ("height", "width")
+
+
+class HoldsTars(Exception):
+    """A tar came before any picture, in a tar."""
+
+
+class FirstSamples(NamedTuple):
+    samples: list[Sample]
+    """A large picture or clip is cut to its first bytes."""
+    bytes_cut: int
+    measured: tuple[str, ...]
+    """The names in `--where` that stand for the picture's own size."""
+
+
+class _Names:
+    """Looks for the fields that flags name."""
+
+    def __init__(self, reading: InputSettings, needed: Mapping[str, str]) -> None:
+        self._encoding, self._known, self._looked = reading.text_encoding, set[str](), 0
+        self._unknown = {**needed, **reading.names_used()}
+        self._of_size = [name for name in _PICTURE_SIZE if self._unknown.get(name) == "where"]
+        for name in self._of_size:
+            del self._unknown[name]
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unknown or self._looked > _SAMPLES_TO_FIND_A_NAME
+
+    def look_in(self, sample: Sample) -> None:
+        self._looked += 1
+        view = FieldView(sample, self._encoding)
+        for name in list(self._unknown):
+            with contextlib.suppress(SampleError):
+                if view.find(name)[0]:
+                    del self._unknown[name]
+                elif len(self._known) < 1000:
+                    self._known.update(view.sources, sample.columns)
+                    document = view.lookup("metadata")
+                    self._known.update(document if isinstance(document, dict) else ())
+
+    def measured(self) -> tuple[str, ...]:
+        """Raises RequestError for a name that is neither a field nor the picture's size."""
+        for name, flag in self._unknown.items():
+            if flag != "where" or name not in _BARE_SIZE:
+                near = difflib.get_close_matches(name, self._known, 1)
+                hint = (
+                    f"did you mean {near[0]!r}?"
+                    if near
+                    else f"they have {', '.join(sorted(self._known)[:50])}"
+                )
+                raise RequestError(f"--{flag}: the samples have no field {name!r}; {hint}")
+        return tuple(sorted([*self._of_size, *self._unknown]))
+
+
+def first_samples(
+    reading: InputSettings,
+    inputs: list[Input],
+    units: list[Unit],
+    context: Context,
+    needed: Mapping[str, str],
+) -> FirstSamples:
+    """Of each format, the start of the first unit that has pictures."""
+    reader, names = Reader(inputs, context), _Names(reading, needed)
+    samples: list[Sample] = []
+    failure: UnitError | None = None
+    bytes_cut = 0
+
+    def have_pictures(some: list[Sample]) -> bool:
+        return bool(some and (reading.image_fields or reading.path_template or layout.settle(some, (), ())))
+
+    for format in dict.fromkeys(input.format for input in inputs):
+        kept: list[Sample] = []
+        weight = 0
+        for index, unit in _spread([(i, u) for i, u in enumerate(units) if inputs[u.input].format == format]):
+            if format in ("folder", "zip"):  # What recurs shouldn't depend on where a small unit ends.
+                unit = dataclasses.replace(unit, stop=None)
+            try:
+                with contextlib.closing(reader.samples(index, unit, Tally())) as stream:
+                    for count, sample in enumerate(stream, 1):
+                        if not context.nested and _is_tar(sample) and not layout.settle(kept, (), ()):
+                            raise HoldsTars
+                        names.look_in(sample)
+                        if count <= _FIRST_SAMPLES and weight < _FIRST_BYTES:
+                            weight += sample.weight()
+                            kept.append(sample)
+                        cut = _cut_large_files(sample)
+                        bytes_cut += cut if kept and kept[-1] is sample else 0
+                        if names.is_done and (count >= _FIRST_SAMPLES or weight >= _FIRST_BYTES):
+                            break
+            except StorageError as error:
+                failure = failure or StorageError(f"{inputs[unit.input].name}: {error}")
+            except UnitError as error:
+                failure = failure or UnitError(f"{inputs[unit.input].name}: {error}")
+            if have_pictures(kept) and names.is_done:
+                break
+        samples += kept
+    if failure and not have_pictures(samples):
+        raise failure
+    for sample in samples:
+        with contextlib.suppress(SampleError):
+            apply_template(sample, reading.path_template)
+    return FirstSamples(samples, bytes_cut, names.measured() if samples else ())
+
+
+def _spread(units: list[tuple[int, Unit]]) -> Iterator[tuple[int, Unit]]:
+    """The first few, then ever further on, so that neither a bad start nor an outage holds things up."""
+    at = 0
+    while at < len(units) - 1:
+        yield units[at]
+        at = at + 1 if at < 4 else at * 4
+    yield from units[-1:]
+
+
+def _is_tar(sample: Sample) -> bool:
+    return sample.problem == INNER_ARCHIVE and any(not name.endswith("zip") for name in sample.members)
+
+
+def _cut_large_files(sample: Sample) -> int:
+    """Planning needs only a picture's kind, which its first bytes tell. Returns the bytes that went."""
+    before = sample.weight()
+    if before > _LARGE_FILE:
+        for name, data in sample.members.items():
+            if isinstance(data, bytes) and name.rpartition(".")[2] in MEDIA:
+                sample.members[name] = data[:4096]
+        sample.fetched = {name: _start(data) for name, data in sample.fetched.items()}
+        sample.columns = {name: _start(cell) for name, cell in sample.columns.items()}
+    return before - sample.weight()
+
+
+def _start(cell: Any) -> Any:
+    if isinstance(cell, dict) and "bytes" in cell:
+        return cell | {"bytes": _start(cell["bytes"])}
+    return cell[:4096] if isinstance(cell, bytes) and sniff(cell[:16]) else cell

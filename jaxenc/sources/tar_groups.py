@@ -1,0 +1,168 @@
+"""A tar's members as groups of one stem, in the tar's own order or regrouped, in bounded memory."""
+
+import array
+import collections
+import itertools
+import sqlite3
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from jaxenc.errors import UnitError
+from jaxenc.sources import grouping, tar
+from jaxenc.sources.grouping import Group
+from jaxenc.sources.ranges import OnDisk, Window, as_stream
+from jaxenc.sources.sample import MASK_NAMES
+from jaxenc.storage.ranges import Ranges
+
+_MEMBERS_KEPT = 40_000  # Some 20 MB. A larger tar has its headers parsed a second time.
+_BYTES_HELD = 64 << 20
+_SPILL_FILE_BYTES = 256 << 20
+
+
+def as_groups(members: Iterable[tar.Member]) -> Iterator[Group]:
+    return grouping.runs((member.name, member) for member in members)
+
+
+def headers(file: Ranges, start: int = 0) -> Iterator[tar.Member]:
+    """Members whose bytes stay in `file` until they are asked for."""
+    return tar.members(as_stream(file, start), file=file, start=start)
+
+
+def streamed(stream: IO[bytes]) -> Iterator[tar.Member]:
+    return tar.members(stream, keep=_Keeper().keep)
+
+
+def survey(members: Iterable[tar.Member]) -> tuple[bool, list[Group] | None]:
+    """Whether each sample's members lie together; and their groups, unless there are too many to keep."""
+    stems, links, count, listing = array.array("q"), False, 0, []
+    for group in as_groups(members):
+        if (count := count + len(group.files)) <= _MEMBERS_KEPT:
+            listing.append(group)
+        stems.append(hash(group.stem))
+        links = links or any(member.link for _, member in group.files)
+    ordered = np.frombuffer(stems, np.int64)
+    ordered.sort()
+    return not links and not (ordered[1:] == ordered[:-1]).any(), listing if count <= _MEMBERS_KEPT else None
+
+
+class _Keeper:
+    """Keeps a stream's members while grouping looks ahead: some megabytes in memory, the rest on disk."""
+
+    def __init__(self) -> None:
+        self.bytes_held = 0
+        self._spill: OnDisk | None = None
+
+    def keep(self, stream: IO[bytes], size: int) -> Ranges:
+        if self.bytes_held + size <= _BYTES_HELD:
+            return _InMemory(stream.read(size), self)
+        if self._spill is None or self._spill.file.tell() > _SPILL_FILE_BYTES:
+            self._spill = OnDisk(tempfile.TemporaryFile())  # noqa: SIM115 - It goes with its last member.
+        file = self._spill.file
+        start = file.tell()
+        while block := stream.read(min(1 << 20, start + size - file.tell())):
+            file.write(block)
+        file.flush()
+        return Window(self._spill, start, file.tell() - start)
+
+
+class _InMemory:
+    __slots__ = ("_data", "_keeper", "size")
+
+    def __init__(self, data: bytes, keeper: _Keeper) -> None:
+        self._data, self._keeper, self.size = data, keeper, len(data)
+        keeper.bytes_held += self.size
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+    def __del__(self) -> None:
+        self._keeper.bytes_held -= self.size
+
+
+class Regrouped:
+    """Brings each sample's members together, in the order of their first, through an index on disk."""
+
+    def __init__(self, file: Ranges) -> None:
+        self._file = file
+        self._index = sqlite3.connect("", check_same_thread=False)
+        self._index.executescript("""
+            create table members (sample, name, offset, size, link, problem);
+            create table latest (stem primary key, sample, parts);
+            create index by_name on members (name);
+        """)
+        self._fill()
+        self._index.execute("create index in_order on members (sample, offset)")
+
+    def __del__(self) -> None:
+        self._index.close()
+
+    def groups(self, start: int = 0) -> Iterator[Group]:
+        """A member's `start` is here the number of its sample, from which reading may start again."""
+        rows = self._index.execute("select * from members where sample >= ? order by sample, offset", [start])
+        for _, together in itertools.groupby(rows, key=lambda row: row[0]):
+            yield from as_groups(self._member(*row) for row in together)
+
+    def _fill(self) -> None:
+        index = self._index
+        middles: collections.Counter[str] = collections.Counter()
+        for _, files in itertools.takewhile(lambda _: len(middles) < 100_000, as_groups(headers(self._file))):
+            middles.update(part.middle for part, _ in files if part.is_media and part.middle)
+        for sample, (stem, files) in enumerate(as_groups(headers(self._file))):
+            middle = files[0][0].middle
+            if (
+                middles[middle] == 1
+                and middle not in MASK_NAMES
+                and all(p.middle == middle for p, _ in files)
+            ):
+                stem = f"{stem}.{middle}"  # `my.cat.jpg` and `my.dog.jpg` keep their own places.
+            parts = {repr(part) for part, _ in files}
+            row = index.execute("select sample, parts from latest where stem = ?", [stem]).fetchone()
+            # A key that comes again with the same members is a new sample, not the rest of the old one.
+            if row and parts.isdisjoint(earlier := row[1].split("\n")) and len(earlier) < grouping.MAX_GROUP:
+                sample, parts = row[0], parts.union(earlier)
+            index.execute("replace into latest values (?, ?, ?)", [stem, sample, "\n".join(parts)])
+            rows = [(sample, m.name, m.offset, m.size, m.link, m.problem) for _, m in files]
+            index.executemany("insert into members values (?, ?, ?, ?, ?, ?)", rows)
+
+    def _member(self, sample: int, name: str, *place: Any) -> tar.Member:
+        query = "select offset, size, link, problem from members where name = ?"
+        for _ in range(8):  # A link may lead to a link, or round in a circle.
+            place = (place[2] and self._index.execute(query, [place[2]]).fetchone()) or place
+        offset, size, _, problem = place
+        return tar.Member(name, offset, size, sample, self._file, problem=problem)
+
+
+class Strays:
+    """Notices a sample whose members lie apart in a stream, at 16 bytes a sample."""
+
+    def __init__(self) -> None:
+        self._keys, self._members = array.array("q"), array.array("Q")
+        self._next_check = 1024
+
+    def add(self, key: str, files: grouping.Files) -> None:
+        keys, members = {key}, 0
+        orphan = not any(part.is_media for part, _ in files)
+        for part, _ in files:
+            # Bit 0 is any unnamed picture: `k.jpg` and a later `k.png` are two samples.
+            members |= 1 if part.is_media and not part.middle else 2 << zlib.crc32(part.member.encode()) % 63
+            if orphan and part.middle:
+                keys.add(f"{key}.{part.middle}")
+        for one in keys:
+            self._keys.append(hash(one))
+            self._members.append(members)
+        if len(self._keys) >= self._next_check:
+            self._next_check *= 2
+            self.check()
+
+    def check(self) -> None:
+        order = np.argsort(self._keys, kind="stable")
+        keys, members = np.asarray(self._keys)[order], np.asarray(self._members)[order]
+        if ((keys[1:] == keys[:-1]) & (members[1:] & members[:-1] == 0)).any():
+            raise UnitError(
+                "the members of a sample lie apart, and a stream can't be regrouped. Give --cache_dir so "
+                "that it is read from disk, or pack it in order (tar --sort=name)"
+            )

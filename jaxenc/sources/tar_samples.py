@@ -1,0 +1,70 @@
+"""From a tar's groups to its samples. Nothing is read but names, and the first bytes of unknown files."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jaxenc.sources import grouping, tar
+from jaxenc.sources.base import Context
+from jaxenc.sources.grouping import Files, Group
+from jaxenc.sources.sample import Sample, sniff
+from jaxenc.sources.tar_groups import Strays
+
+INNER_ARCHIVE = (
+    "it is an archive inside an archive. Those are opened only if they are tars, one level deep, and "
+    "come before the input's first picture; unpack it, or encode it apart"
+)
+_PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|copying|notice|notes|credits|changelog)[^/]*$", re.I)
+
+
+class TarSamples:
+    """One pass over a tar, or over the rest of one from where a `memory` was taken."""
+
+    def __init__(self, context: Context, *, is_stream: bool, memory: dict[str, Any] | None = None) -> None:
+        self.grouper = grouping.Grouper(context.fields, loose=False, memory=memory)
+        self.archives: list[str] = []
+        """The inner archives that were passed over. They take no place among the samples."""
+        self._sidecars = context.sidecars
+        self._strays = Strays() if is_stream else None
+
+    def of(
+        self, groups: Iterable[Group], before_each: Callable[[Group], None] | None = None
+    ) -> Iterator[tuple[str, Files]]:
+        sniffed = (grouping.with_sniffed_media(group, _sniff) for group in groups)
+        for key, files in self.grouper.samples(sniffed, before_each):
+            if self._strays:
+                self._strays.add(key, files)
+            if has_media(files) or self._lost_its_picture(key, files):
+                yield key, files
+            else:
+                self.archives += [member.name for _, member in files if tar.is_archive(member.name)]
+        self.check()
+
+    def check(self) -> None:
+        """Raises UnitError if the members of a sample so far lay apart in a stream."""
+        if self._strays:
+            self._strays.check()
+
+    def _lost_its_picture(self, key: str, files: Files) -> bool:
+        """A caption like the others' is a sample to account for. A README isn't."""
+        if _PAPERWORK.search(key):
+            return False
+        return self._sidecars is None or not self._sidecars.isdisjoint(part.member for part, _ in files)
+
+
+def _sniff(member: tar.Member) -> str | None:
+    return sniff(member.head(16))
+
+
+def has_media(files: Files) -> bool:
+    return any(part.is_media for part, _ in files)
+
+
+def load(key: str, files: Files) -> Sample:
+    if not has_media(files) and any(tar.is_archive(member.name) for _, member in files):
+        return Sample(key, {part.member: b"" for part, _ in files}, problem=INNER_ARCHIVE)
+    sample = Sample(key, {part.member: member.data for part, member in files})
+    for _, member in files:
+        if member.problem:
+            sample.problem = f"{member.name} {member.problem}"
+    return sample
