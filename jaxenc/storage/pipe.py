@@ -6,6 +6,7 @@ import selectors
 import shutil
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 from jaxenc.errors import StorageError
@@ -70,9 +71,9 @@ class _Pipe(io.RawIOBase):
 
     def raise_if_failing(self) -> None:
         """Reads on a little, to see whether the command is about to exit with an error."""
-        buffer = bytearray(1 << 16)
+        buffer, deadline = bytearray(1 << 16), time.monotonic() + 2
         for _ in range(64):
-            if not self._selector.select(1) or not self.readinto(buffer):
+            if not self._selector.select(max(0, deadline - time.monotonic())) or not self.readinto(buffer):
                 return
 
     def _failure(self, what: str) -> StorageError:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError, SampleError
+from jaxenc.sources import zip_lookup
 from jaxenc.sources.sample import CLIPS, File, Sample, read_file, sniff
 from jaxenc.storage import locations
 from jaxenc.transforms import image
@@ -80,13 +81,13 @@ def location(cell: Any, base: str, *, trusted: bool = False) -> Location:
     if locations.scheme(path) == "http":
         return Location(path, is_download=True)
     url = path if trusted and locations.scheme(path) not in ("", "pipe") else locate(path, base)
-    if locations.scheme(url) == "http":
+    if locations.scheme(url) == "http" and not zip_lookup.names_member(url):
         return Location(url, is_download=True, is_own_server=True)
     return Location(url)
 
 
 def read(url: str) -> bytes | File:
-    """A file on disk or in a bucket."""
+    """A file on disk, in a bucket, or inside a zip."""
     return read_file(url, clip=extension(url) in CLIPS)
 
 

@@ -125,10 +125,19 @@ class Scheduler:
             self._in_flight[request.number] = timer = download.start_timer(self._settings)
             self._work.put((request, timer))
             if self._workers < len(self._in_flight):
-                threading.Thread(target=self._serve, name="download", daemon=True).start()
-                self._workers += 1
+                self._add_worker()
         if self._awaited is not None and (self._awaited.done or self._wants_work()):
             self._changed.notify()
+
+    def _add_worker(self) -> None:
+        try:
+            threading.Thread(target=self._serve, name="download", daemon=True).start()
+        except RuntimeError:  # The process may have no more threads, so those that it has must do.
+            if not self._workers:
+                raise
+            self._most_in_flight = self._workers
+        else:
+            self._workers += 1
 
     def _release(self, server: str, now: float) -> None:
         """Lets as many held-back requests compete for threads again as their host has room for."""

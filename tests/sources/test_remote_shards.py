@@ -1,6 +1,7 @@
 import itertools
 import os
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -55,6 +56,14 @@ def test_parquet_over_http_with_pictures_beside_it(encode, ranges):
         {"/t/x.parquet": Path("x.parquet").read_bytes(), "/t/p/a.png": png(0)}, ranges=ranges
     ) as server:
         assert len(encode(f"{server.url}/t/x.parquet?signature=1")) == 3
+
+
+def test_a_table_on_a_server_names_pictures_inside_a_zip_beside_it(encode):
+    with zipfile.ZipFile("images.zip", "w") as archive:
+        archive.writestr("a.png", png(0))
+    routes = {"/t/x.csv": b"path,n\nimages.zip/a.png,5\n", "/t/images.zip": Path("images.zip").read_bytes()}
+    with serve(routes, ranges=True) as server:
+        assert column(encode(f"{server.url}/t/x.csv"), "n") == [5]
 
 
 def test_the_cache_is_keyed_by_the_whole_url_and_bounded(encode):

@@ -235,6 +235,21 @@ def test_idle_connections_are_bounded(monkeypatch):
     assert ports[0] == ports[1] != ports[2]
 
 
+def test_a_limit_on_threads_only_slows_it(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def limited(thread):
+        if thread.name == "download":
+            if len(started) == 2:
+                raise RuntimeError("can't start new thread")
+            started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    with serve({"/a": b"x"}) as server:
+        assert bodies(row(f"{server.url}/a") for _ in range(20)) == [b"x"] * 20
+
+
 def test_running_out_of_descriptors_is_not_the_samples_fault(monkeypatch):
     def exhausted(*_):
         raise OSError(errno.EMFILE, "Too many open files")
