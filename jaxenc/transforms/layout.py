@@ -18,6 +18,7 @@ from jaxenc.sources.sample import (
     PICTURES,
     REFERENCE_NAMES,
     Sample,
+    file_exists,
     sniff,
 )
 from jaxenc.storage import locations
@@ -157,7 +158,7 @@ def _rank(name: str) -> int:
 
 def _is_there(path: str, base: str) -> bool:
     try:
-        return locations.size_of(fetch.locate(path, base)) is not None
+        return file_exists(fetch.locate(path, base))
     except SampleError:
         return False
 

@@ -11,7 +11,7 @@ import pytest
 from making import column, noise, png, saved, write
 
 import jaxenc
-from jaxenc.errors import RequestError
+from jaxenc.errors import RequestError, StorageError
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.formats import open_source
 from jaxenc.sources.tables import documents, json_stream, lines
@@ -81,6 +81,16 @@ def test_a_cut_arrow_file_waits_for_repair_or_is_said(pixels, status):
     write({"a.arrow": whole})
     pixels("*.arrow")
     assert status()["written"] == 8
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "http://127.0.0.1:9/x.arrow"])
+def test_failing_storage_doesnt_pass_for_a_damaged_file(name, monkeypatch):
+    def fail(*_):
+        raise StorageError("no answer")
+
+    monkeypatch.setattr("jaxenc.storage.streams.open_seekable", fail)
+    with pytest.raises(StorageError):
+        open_source(Input(name, name.rpartition(".")[2], name), Context()).split(0)
 
 
 ROWS = [{"path": "a.png", "caption": "café"}, {"path": "b, 2.png", "caption": "] {"}]

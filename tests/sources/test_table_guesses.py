@@ -150,8 +150,10 @@ def test_what_a_csv_writer_quotes_comes_back_whole(delimiter):
         (["1,234", "12"], None, True),
         (["1.234", "12"], [1.234, 12.0], True),
         (["100,200,300", "120,130,140"], None, False),
+        (["1", "2.5", "about 3"], None, True),
+        (["100", "101", "099"], None, False),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_no_number_is_changed_without_a_word(cells, wanted, is_said):
     got, said = read("path;n\n" + "".join(f"a.jpg;{cell}\n" for cell in cells))

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping
 
-from jaxenc.errors import RequestError, SampleError, StorageError
+from jaxenc.errors import RequestError, SampleError
 from jaxenc.sources.base import Context, Source, Unit
 from jaxenc.sources.joins.folder import FolderJoin
 from jaxenc.sources.joins.join import Join
 from jaxenc.sources.joins.table import TableJoin
 from jaxenc.sources.sample import Sample
+from jaxenc.sources.tables.table import is_damage
+from jaxenc.sources.tar_samples import INNER_ARCHIVE
 from jaxenc.storage import locations
 from jaxenc.threads import ordered_map
 from jaxenc.wording import counted
@@ -27,7 +29,9 @@ class Joined(Source):
 
     def split(self, index: int) -> Iterable[Unit]:
         for join in self._joins:
+            self.context.progress.start(f"indexing {join.name}", "row")
             join.refresh()
+        self.context.progress.start(f"looking through {self.input.name}")
         units = list(self._source.split(index))
         stated = (join.index.facts.get("classes") for join in self._joins)
         self.classes = self._source.classes or next(filter(None, stated), ())
@@ -56,6 +60,10 @@ class Joined(Source):
         unmatched: dict[Join, list[str]] = {join: [] for join in self._joins}
         with contextlib.closing(self._first_samples(units)) as samples:
             for sample in itertools.islice(samples, _FIRST_SAMPLES):
+                if sample.problem == INNER_ARCHIVE:  # A tar of tars, which will be split again as one.
+                    return
+                if sample.problem:
+                    continue
                 for join, tried in list(unmatched.items()):
                     try:
                         if join.find(sample):
@@ -82,11 +90,10 @@ class Joined(Source):
         try:
             for unit in units:
                 with contextlib.closing(self._source.read(unit)) as samples:
-                    yield from (sample for sample in samples if not sample.problem)
-        except (RequestError, StorageError, MemoryError):
-            raise
-        except Exception:
-            return  # The job reports a damaged input when it gets there.
+                    yield from samples
+        except Exception as error:
+            if not is_damage(error):  # The job reports a damaged input when it gets there.
+                raise
 
 
 def leftovers(context: Context, counts: Mapping[str, int]) -> Iterator[str]:

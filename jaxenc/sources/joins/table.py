@@ -14,9 +14,10 @@ from jaxenc.sources.joins import keys, table_rows
 from jaxenc.sources.joins.join import Join, add_file, caption_column, remove_field
 from jaxenc.sources.sample import CLIPS, MEDIA, Sample, read_file, sniff
 from jaxenc.sources.tables import disk_index
+from jaxenc.sources.tables.table import is_damage
 from jaxenc.storage import locations
 
-_CLASS_COLUMNS = ("class", "class_name", "classname", "category", "synset", "wnid")
+_CLASS_COLUMNS = ("class", "classname", "category", "synset", "wnid")
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
@@ -53,17 +54,14 @@ class TableJoin(Join):
         if not urls or None in locations.stamps(urls):
             raise RequestError(f"--join: there is no file {given}")
         # The index is the local copy, and one in --cache_dir would hide a change.
-        context = Context(
-            dataclasses.replace(self.context.access, cache_dir=None), text_encoding=self.context.text_encoding
-        )
+        access = dataclasses.replace(self.context.access, cache_dir=None)
+        context = Context(access, text_encoding=self.context.text_encoding, progress=self.context.progress)
         facts: dict[str, Any] = {"key_column": None, "notes": []}
         try:
             entries = (entry for url in urls for entry in table_rows.entries(url, context, facts))
             return keys.store(database, entries) | facts
-        except (RequestError, StorageError, MemoryError, sqlite3.Error):
-            raise
         except Exception as error:
-            if isinstance(error, OSError) and error.errno:
+            if isinstance(error, sqlite3.Error) or not is_damage(error):
                 raise
             raise RequestError(f"--join: {self.name} can't be read: {describe(error)}") from None
 
@@ -99,30 +97,31 @@ class TableJoin(Join):
 
     def _with_label(self, row: dict[str, Any]) -> dict[str, Any]:
         """Finds the class in tables that don't call it `label`."""
-        facts, is_wanted = self.index.facts, bool(self.context.classes)
-        lowered = {column.lower(): column for column in row}
-        if "label" in lowered:
-            return row | {lowered["label"]: self._renumbered(row[lowered["label"]])}
-        if boxes := str(
-            row.get("PredictionString") or ""
-        ).split():  # Kaggle's ImageNet: a class and a box, repeated.
-            return row | {"label": boxes[0]}
-        if not facts["has_header"] and "caption" in row:
-            is_class = is_wanted or _WORDNET_ID.fullmatch(str(row["caption"]))
-            return {"label": row["caption"]} if is_class else row
-        column = next((lowered[name] for name in _CLASS_COLUMNS if name in lowered), None)
-        return row | {"label": row[column]} if column and is_wanted else row
+        has_classes = bool(self.context.listed_classes)
+        columns = {column.lower().replace(" ", "").replace("_", ""): column for column in row}
+        if "label" in columns:
+            return row | {columns["label"]: self._number(row[columns["label"]])}
+        if "predictionstring" in columns:  # Kaggle's ImageNet: a class and a box, repeated.
+            words = str(row[columns["predictionstring"]] or "").split()
+            return row | {"label": self._number(words[0] if words else None)}
+        if not self.index.facts["has_header"] and "caption" in row:
+            is_class = has_classes or _WORDNET_ID.fullmatch(str(row["caption"]))
+            return {"label": self._number(row["caption"])} if is_class else row
+        column = next((columns[name] for name in _CLASS_COLUMNS if name in columns), None)
+        return row | {"label": row[column]} if column and has_classes else row
 
-    def _renumbered(self, label: Any) -> Any:
-        """A Hub table's label, as the job's classes number it."""
-        own, classes = self.index.facts.get("classes"), self.context.classes
-        if not own or not classes or not isinstance(label, int) or not 0 <= label < len(own):
+    def _number(self, label: Any) -> Any:
+        """The label as the input's classes number it. `--classes` numbers names later, for any source."""
+        own = self.index.facts.get("classes", ())
+        if not self.context.classes:
             return label
-        if label < len(classes) and classes[label] == own[label]:
+        if isinstance(label, int) and 0 <= label < len(own):
+            label = own[label]
+        if not isinstance(label, str) or self.context.listed_classes:
             return label
-        if own[label] not in classes:
-            raise SampleError(f"its class {own[label]!r} isn't among the dataset's; list all in --classes")
-        return classes.index(own[label])
+        if (number := self.context.label_of(label)) is None:
+            raise SampleError(f"the class {label[:80]!r} isn't among the input's; list all in --classes")
+        return number
 
     def _add_picture(self, sample: Sample, name: str, cell: Any) -> bool:
         """Adds the file that a cell holds, or names by a path from the table. False if it does neither."""

@@ -48,6 +48,7 @@ def entries(url: str, context: Context, facts: dict[str, Any]) -> Iterator[tuple
     for row in rows:
         if isinstance(row, str):
             raise RequestError(f"--join: {table.input.name}: {row}")
+        context.progress.count += 1
         key = row.pop(str(column), None)
         yield "" if key is None else key, row
 

@@ -5,10 +5,9 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from jaxenc.errors import RequestError, StorageError
 from jaxenc.sources.base import Unit
 from jaxenc.sources.tables import columnar
-from jaxenc.sources.tables.table import Row, StreamedTable
+from jaxenc.sources.tables.table import Row, StreamedTable, is_damage
 from jaxenc.storage import locations, streams
 
 _SLICE_BYTES = 1 << 20
@@ -19,9 +18,9 @@ class Arrow(StreamedTable):
     def split(self, index: int) -> list[Unit]:
         try:
             return super().split(index)
-        except (RequestError, StorageError):
-            raise
-        except Exception:
+        except Exception as error:
+            if not is_damage(error):
+                raise
             return [Unit(index, 0)]  # It fails when it is read, and waits there to be repaired.
 
     def scan(self) -> tuple[int, dict[str, Any] | None]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 _NULLS = {"", *"- na n/a nan inf -inf null none #n/a #div/0! #value! #ref! #num! #name? #null!".split()}
 _EXACT_DIGITS = 15  # Any number of so many digits survives as a float.
 _LONGEST_NUMBER = 4000
+_FIRST_CELLS = 100
 
 
 class _Type(NamedTuple):
@@ -53,8 +54,13 @@ class Column:
         self._too_long: dict[str, str] = {}
         self._unclear: str | None = ""
         """A cell such as 1,234, while every cell is like it or a small whole number."""
+        self._first_cells: list[str] = []
+        self._misfit = ""
+        """The last cell that was tried. Once no type fits, it is the reason."""
 
     def add(self, cell: str) -> None:
+        if len(self._first_cells) < _FIRST_CELLS and cell.strip()[:10].lower() not in _NULLS:
+            self._first_cells.append(cell.strip()[:40])
         if not self._fitting:
             return
         if len(cell := cell.strip()) > _LONGEST_NUMBER:
@@ -63,6 +69,7 @@ class Column:
             self._fitting = {
                 name: kind for name, kind in self._fitting.items() if kind.pattern.fullmatch(cell)
             }
+            self._misfit = cell
             for name, kind in self._fitting.items():
                 if name not in self._proven and (not kind.proof or kind.proof.match(cell)):
                     self._proven.add(name)
@@ -94,6 +101,8 @@ class Column:
         if name is None:
             if self._fitting and self._unclear:
                 return None, f"stays text, since {self._unclear} may be a fraction or count thousands"
+            if not self._fitting and self._is_mostly_numbers():
+                return None, f"stays text, since {self._misfit[:40]!r} isn't a number as most of it is"
             return None, None
         if name in self._too_long:
             return None, f"stays text, since {self._too_long[name][:40]} would be rounded as a float"
@@ -105,6 +114,11 @@ class Column:
             point = "point" if name == "thousands" else "comma"
             return name, f"is read with a decimal {point}, and other marks as separating thousands"
         return name, None
+
+    def _is_mostly_numbers(self) -> bool:
+        """Digits with leading zeros are plainly meant as names."""
+        numbers = sum(bool(_TYPES["float"].pattern.fullmatch(cell)) for cell in self._first_cells)
+        return 2 * numbers > len(self._first_cells) and bool(self._misfit) and not self._misfit.isdecimal()
 
 
 def value(cell: str | None, type_name: str | None) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxenc.sources.base import Context, Input
+from jaxenc.sources.sample import file_exists
 from jaxenc.sources.tables import disk_index
 from jaxenc.sources.tables.json_stream import open_json
 from jaxenc.storage import locations
@@ -35,7 +36,7 @@ def find_pictures(input: Input, image: dict[str, Any]) -> dict[str, Any]:
     for folder in ("", *nearby, "data/", "../"):
         path = posixpath.join(base, folder + file_name(image))
         scheme, mark, rest = path.rpartition("://")
-        if locations.size_of(scheme + mark + posixpath.normpath(rest) if mark else path) is not None:
+        if file_exists(scheme + mark + posixpath.normpath(rest) if mark else path):
             return {
                 "folder": folder,
                 "guesses": {"picture_folder": f"found the pictures in {folder or './'}"},

@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from jaxenc.errors import RequestError
 from jaxenc.sources.base import Unit, even_pieces
 from jaxenc.sources.tables import columnar
-from jaxenc.sources.tables.table import ROWS_A_UNIT, Row, Table
+from jaxenc.sources.tables.table import ROWS_A_UNIT, Row, Table, is_damage
 from jaxenc.storage import streams
 
 _BATCH_BYTES = 1 << 20
@@ -36,10 +35,11 @@ class Parquet(Table):
             with self._open() as file:
                 groups = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
                 labels = columnar.class_column(file.schema_arrow)
-        except RequestError:
-            raise
-        except Exception:
-            return [Unit(index, 0)]  # It fails when it is read, and waits there to be repaired.
+        except Exception as error:
+            if not is_damage(error):
+                raise
+            # It fails when it is read, and waits there to be repaired.
+            return [Unit(index, 0, notes={"named_classes": True})]
         size, total, cuts = self.context.shard_size or ROWS_A_UNIT, sum(groups), [0]
         for start, rows in zip(itertools.accumulate([0, *groups]), groups, strict=False):
             if start + rows - cuts[-1] > size and start > cuts[-1]:
@@ -51,8 +51,7 @@ class Parquet(Table):
 
     def rows(self, unit: Unit) -> Iterator[Row]:
         with self._open() as file:
-            is_named = (unit.notes or {}).get("named_classes")
-            labels = columnar.class_column(file.schema_arrow) if is_named else None
+            labels = columnar.class_column(file.schema_arrow) if unit.note("named_classes") else None
             yield from columnar.renumbered(_rows(file, unit), labels, self.context.classes)
 
 

@@ -1,11 +1,13 @@
 """What all tables share: a row is a sample, and a unit is a range of rows."""
 
 import abc
+import errno
 import itertools
 import posixpath
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from jaxenc.errors import RequestError, StorageError
 from jaxenc.format.notes import Note
 from jaxenc.sources.base import Source, Unit, even_pieces
 from jaxenc.sources.sample import Sample
@@ -28,7 +30,7 @@ class Table(Source):
         """What `split` had to guess, for each sample that takes a row of `unit`."""
         return [
             Note(name, f"in the table {self.input.name}, {guess}", is_warning=name not in _SAFE_GUESSES)
-            for name, guess in (unit.notes or {}).get("guesses", {}).items()
+            for name, guess in unit.note("guesses", {}).items()
         ]
 
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
@@ -44,6 +46,12 @@ class Table(Source):
             else:
                 sample = Sample(take_key(row) or key, columns=row, base=base, notes=[*notes])
                 yield from one_for_each_picture(sample, self.context.fields)
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether a file's own bytes are at fault, rather than the request or what holds the file."""
+    is_from_system = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
+    return not is_from_system and not isinstance(error, RequestError | StorageError | MemoryError)
 
 
 def take_key(row: dict[str, Any]) -> str | None:
