@@ -31,13 +31,15 @@ from PIL import Image
 
 from jaxenc.cli import flags
 from jaxenc.cli.main import main as jaxenc
-from jaxenc.job import mesh, runner
-from jaxenc.job.lane import Lane
-from jaxenc.job.loader import Loader
-from jaxenc.job.planning import codes_of, make_plan
+from jaxenc.format.specs import HEIGHT, WIDTH, Spec
+from jaxenc.job import worker
+from jaxenc.job.request import Request
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.machine import usable_cores
-from jaxenc.sources.inputs import expand
+from jaxenc.models.encoder import Step, Task
+from jaxenc.models.picture_encoder import PictureEncoder
+from jaxenc.pipeline.loader import Loader
+from jaxenc.pipeline.run import Work
 
 SIDE, SHARDS, EACH = 256, 4, 1000
 Side = Callable[[], int]
@@ -67,24 +69,22 @@ def write_shards(photos: list[Path], folder: Path) -> list[str]:
     return paths
 
 
-def lane_for(inputs: list[str], *more: str) -> Lane:
+def work_for(inputs: list[str], *more: str) -> Work:
     arguments = [*(f"--input={input}" for input in inputs), "--output=none", "--model=pixels", *more]
     settings = flags.parse(EncodeSettings, "encode", [*arguments, f"--resolution={SIDE}"])
-    encoding, tokenizer = settings.encoding.load()
-    found = expand(settings.reading.input)
-    plan = make_plan(settings.reading, found, encoding, tokenizer, print)
-    codes = codes_of(tokenizer, SIDE, SIDE)
-    return Lane.of(plan, range(len(plan.units)), found, settings.reading, encoding, codes)
+    request = Request.of(settings, settings.reading.find_inputs(print), print)
+    plan = request.make_plan(print)
+    return request.work(plan, range(len(plan.units)))
 
 
-def counts(lane: Lane, workers: int) -> Iterator[int]:
-    with contextlib.closing(Loader(lane, workers)) as loader:
-        yield from (len(chunk.frames) for chunk in loader if chunk and chunk.frames is not None)
+def counts(work: Work, workers: int) -> Iterator[int]:
+    with contextlib.closing(Loader(work, workers)) as loader:
+        yield from (chunk.images for chunk in loader if chunk and chunk.images)
 
 
 def loading(inputs: list[str], *more: str) -> Side:
-    lane = lane_for(inputs, *more)
-    return lambda: sum(counts(lane, 0))
+    work = work_for(inputs, *more)
+    return lambda: sum(counts(work, 0))
 
 
 def encode(inputs: list[str], work: Path, *more: str) -> int:
@@ -97,7 +97,7 @@ def encode(inputs: list[str], work: Path, *more: str) -> int:
 
 
 def with_webdataset(shards: list[str]) -> int:
-    return sum(1 for _ in webdataset.WebDataset(shards, shardshuffle=False).decode("rgb"))
+    return sum(1 for _ in webdataset.WebDataset(shards, shardshuffle=False).decode("rgb8"))
 
 
 def with_pillow(photos: list[Path]) -> int:
@@ -135,43 +135,54 @@ def compare_cpu(title: str, sides: dict[str, Side], rounds: int) -> None:
     compare(f"{title}, images per CPU second", dict(timed), rounds)
 
 
-def steady_rate(lane: Lane, workers: int) -> float:
+def steady_rate(work: Work, workers: int) -> float:
     """Over the middle half of the images, when every worker has started and none has finished."""
-    marks = [(time.perf_counter(), total) for total in itertools.accumulate(counts(lane, workers))]
+    marks = [(time.perf_counter(), total) for total in itertools.accumulate(counts(work, workers))]
     (start, before), (stop, after) = marks[len(marks) // 4], marks[3 * len(marks) // 4]
     return (after - before) / (stop - start)
 
 
-def main_process_cost(shards: list[str], work: Path) -> None:
-    """A whole job with loader processes, and a model that costs nothing: it picks 256 pixels."""
-    spent: Counter[str] = Counter()
+FREE_CODES = (("image_codes", Spec("uint16", (16, 16), (HEIGHT, WIDTH), "codes")),)
 
-    def free_model(*_: Any) -> tuple[Any, Any]:
-        return lambda _, images: (images[:, ::16, ::16, 0], images[:, 0, 0, 0] >= 0), {}
+
+class FreeEncoder(PictureEncoder):
+    """A model that costs nothing: it picks 256 pixels."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.prepare = lambda sample: [Task(sample.pictures[0].views[0], FREE_CODES)]
+
+    def step(self, *_: Any) -> Step:
+        return Step(lambda _, x: ((x[:, ::16, ::16, 0].astype("uint16"),), x[:, 0, 0, 0] >= 0), {})
+
+
+def main_process_cost(shards: list[str], work: Path) -> None:
+    """A whole job with loader processes, and a model that costs nothing."""
+    spent: Counter[str] = Counter()
 
     def thread_seconds() -> dict[int, float]:
         return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
 
-    def timed(run: Any, chunks: Iterator[Any], *rest: Any) -> None:
+    def timed(loader: Any, *rest: Any) -> None:
+        chunks = iter(loader)
+
         def watched() -> Iterator[Any]:
             yield next(filter(None, chunks))  # Starting workers is over, as compiling is.
             before, start = thread_seconds(), time.process_time()
             for chunk in chunks:
-                if chunk and chunk.frames is not None:
-                    spent["images"] += len(chunk.frames)
+                if chunk:
+                    spent["images"] += chunk.images
                 yield chunk
             own = threading.get_native_id()
             spent["pipeline"] += thread_seconds()[own] - before[own]
             spent["all"] += time.process_time() - start
 
-        pipeline(run, watched(), *rest)
+        pipeline(watched(), *rest)
 
-    pipeline = runner._Run._pipeline
-    free_codes = runner.codes_of(mock.Mock(stride=16, codebook_size=16384), SIDE, SIDE)
+    pipeline = worker.encode_and_write
     with (
-        mock.patch.object(mesh, "encode_step", free_model),
-        mock.patch.object(runner, "codes_of", lambda *_: free_codes),
-        mock.patch.object(runner._Run, "_pipeline", timed),
+        mock.patch("jaxenc.job.settings.PictureEncoder", FreeEncoder),
+        mock.patch.object(worker, "encode_and_write", timed),
     ):
         more = ("--model=tiny", f"--batch_size={256 // usable_cores()}", "--loader_workers=1")
         encode(shards * 5, work, *more)
@@ -194,7 +205,7 @@ def main() -> None:
         shards = write_shards(photos, work)
         if "shards" in options.rows:
             sides: dict[str, Side] = {
-                'webdataset .decode("rgb")': lambda: with_webdataset(shards),
+                'webdataset .decode("rgb8")': lambda: with_webdataset(shards),
                 "jaxenc's loader": loading(shards),
                 "the whole job, --model=pixels": lambda: encode(shards, work, "--model=pixels"),
             }
@@ -211,7 +222,7 @@ def main() -> None:
         if "workers" in options.rows:
             sizes = sorted({2**power for power in range(usable_cores().bit_length())} | {usable_cores()})
             by_count = {
-                f"{count} at once": functools.partial(steady_rate, lane_for(folder * 12 * count), count)
+                f"{count} at once": functools.partial(steady_rate, work_for(folder * 12 * count), count)
                 for count in sizes
             }
             compare("Loader processes on the photographs, images/s", dict(by_count), options.rounds // 2 + 1)

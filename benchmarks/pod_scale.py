@@ -26,10 +26,11 @@ from fsspec.implementations.local import LocalFileSystem
 from PIL import Image
 
 from jaxenc.cli import main as cli
-from jaxenc.job import receipts
-from jaxenc.job.meter import Meter, beat
+from jaxenc.job import receipts, sealed
+from jaxenc.job.heartbeat import beat
 from jaxenc.job.plan import read_plan
 from jaxenc.job.progress import Progress
+from jaxenc.pipeline.meter import Meter
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 
@@ -71,9 +72,9 @@ def command(arguments: list[str], only_start: bool, report: Path) -> None:
         os._exit(code)
 
     if only_start:
-        from jaxenc.job import runner
+        from jaxenc.job.worker import Worker
 
-        runner._Run._work = lambda *_: finish(0)
+        Worker.run = lambda *_: finish(0)
     sys.stdout = sys.stderr = report.with_suffix(".log").open("w", buffering=1)
     finish(cli.main(arguments))
 
@@ -109,18 +110,20 @@ def write_inputs(folder: Path, count: int) -> None:
 def pretend_done(output: Path, inputs: Path, shares: Iterable[tuple[range, int]], workers: int) -> None:
     """Each share's first so many units get what their worker would have left."""
     store = Store(output)
-    plan, real = read_plan(store), receipts.read_receipt(store, 0)
+    plan, real = read_plan(store), receipts.read_any(store, receipts.receipt_name(0))
     assert plan and real
     stamps = locations.stamps([f"bucket://{inputs}/{name}" for name, _ in plan.inputs])
     for index, (span, count) in enumerate(shares):
         progress = Progress(store, plan, span).load()
         for unit in sorted(set(span[:count]) - progress.finished.keys()):
             made_up = {"input": plan.inputs[unit][0], "read": 10_000, "written": 10_000, "bytes": 0}
+            made_up |= {"index": f"index/{unit:06d}-00000000.npy", "index_bytes": 0}
             receipt = real._replace(unit=unit, stamp=stamps[unit], xxh128=os.urandom(16).hex(), **made_up)
             path = output / receipts.receipt_name(unit)
             path.parent.mkdir(exist_ok=True)
-            path.write_text(json.dumps(receipt._asdict()))
-            (output / plan.shard_name(unit)).touch()
+            path.write_text(json.dumps(sealed.seal(receipt._asdict())))
+            for name in receipt.files(plan):
+                (output / name).touch()
             if unit < span.start + count - JOURNAL:
                 progress.finished[unit] = receipt
         progress.save()

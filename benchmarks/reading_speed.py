@@ -20,7 +20,7 @@ import tensorflow_datasets as tfds
 
 import jaxenc
 from jaxenc.format import records, shards
-from jaxenc.job import finishing
+from jaxenc.job import completion
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress
 from jaxenc.job.receipts import Receipt
@@ -40,7 +40,9 @@ FIELDS = (
 
 def write_dataset(folder: str, count: int, each: int) -> None:
     store, rng = Store(folder), np.random.default_rng(0)
-    plan = Plan(Job("encode", {}), MODEL, [], [Unit(i) for i in range(count)], Layout(), [])
+    plan = Plan(
+        Job("encode", {}), {"model": MODEL}, [("made", "tfds")], [Unit(0) for _ in range(count)], Layout(), []
+    ).freeze(store)
     progress = Progress(store, plan)
     for unit in range(count):
         path = store.path(plan.shard_name(unit))
@@ -59,8 +61,8 @@ def write_dataset(folder: str, count: int, each: int) -> None:
             "environment": "{}",
         }
         facts |= {"bytes": os.path.getsize(path), "fields": FIELDS.replace("N", str(each))}
-        progress.finished[unit] = Receipt(**dict.fromkeys(Receipt._fields) | facts)
-    finishing.complete(store, plan, progress)
+        progress.finished[unit] = Receipt(**dict.fromkeys(Receipt._fields) | Receipt._field_defaults | facts)
+    completion.complete(store, plan, progress)
 
 
 def timed(work: Callable[[], int]) -> tuple[float, float]:

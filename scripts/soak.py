@@ -4,6 +4,7 @@
 
 The hosts are real processes on loopback, with two CPU devices each. A round starts on 2 hosts and is
 killed, resumes on 1 and on 3 and is killed each time, and finishes on 2. Rounds alternate the mesh modes.
+Other flags go to the job, such as --buckets=32x32,24x40,40x24.
 """
 
 import argparse
@@ -24,10 +25,10 @@ import numpy as np
 from PIL import Image
 
 _PATIENCE = 120
+_SIZES = [(40, 56), (64, 36), (40, 40)]
 _LIBRARIES = [
     "jaxenc.cli.jobs",
-    "jaxenc.job.loader",
-    "jaxenc.job.mesh",
+    "jaxenc.pipeline.step",
     "orbax.checkpoint",
     "tensorflow_datasets",
 ]
@@ -92,7 +93,9 @@ def make_job(folder: Path, shards: int = 48) -> list[str]:
         with tarfile.open(folder / f"{shard:03d}.tar", "w") as archive:
             for number in range((5 * shard + 3) % 13):
                 file = io.BytesIO()
-                Image.fromarray(rng.integers(0, 256, (40, 56, 3), np.uint8)).save(file, "JPEG")
+                Image.fromarray(rng.integers(0, 256, (*_SIZES[(shard + number) % 7 % 3], 3), np.uint8)).save(
+                    file, "JPEG"
+                )
                 data = b"broken" if number == 9 else file.getvalue()
                 header = tarfile.TarInfo(f"{shard}-{number}.jpg")
                 header.size = len(data)
@@ -132,12 +135,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="Kills that must strike an unfinished job.")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options, more = parser.parse_known_args()
     rng, struck, rounds = random.Random(options.seed), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=str(folder / "cache"))
-        job = make_job(folder)
+        job = [*make_job(folder), *more]
         if exit_codes([start([*job, f"--output={folder}/clean"], folder / "clean.log")]) != [0]:
             sys.exit((folder / "clean.log").read_text())
         while struck < options.kills:

@@ -12,12 +12,12 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
     FSSPEC_GS_TOKEN="anon",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     GCSFS_NO_TELEMETRY="1",
     GOOGLE_API_USE_CLIENT_CERTIFICATE="false",
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_ENDPOINT="http://127.0.0.1:9",
     JAX_NUM_CPU_DEVICES="2",
 )
@@ -30,6 +30,11 @@ os.environ.pop("JAXENC_TRACEBACK", None)
 
 def pytest_unconfigure():
     _CACHE.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("jaxenc.storage.failures.FIRST_PAUSE", 0.001)
 
 
 class Ran(NamedTuple):

@@ -2,10 +2,14 @@
 
 import sys
 import time
-from typing import Any
+import warnings
+from typing import TYPE_CHECKING, Any
 
-from jaxenc.job.meter import Meter
-from jaxenc.job.runner import Outcome
+from jaxenc.pipeline.meter import Meter
+from jaxenc.wording import counted
+
+if TYPE_CHECKING:
+    from jaxenc.job.runner import Outcome
 
 _LINE_SECONDS = 30
 
@@ -24,15 +28,8 @@ def duration(seconds: float | None) -> str:
 
 
 def rate(per_second: float) -> str:
-    return f"{per_second:,.{(per_second < 100) + (0 < per_second < 1)}f} images/s"
-
-
-def size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
+    decimals = 2 if 0 < per_second < 1 else 1 if per_second < 100 else 0
+    return f"{per_second:,.{decimals}f} images/s"
 
 
 class Display:
@@ -47,14 +44,12 @@ class Display:
             self._bar.write(message, file=sys.stderr)
 
     def update(self, meter: Meter) -> None:
-        text = f"{meter.ended:,}/{meter.units:,} shards, {meter.images:,} images, {rate(meter.rate)}, "
-        text += "time left unknown" if meter.seconds_left is None else f"{duration(meter.seconds_left)} left"
-        if sys.stderr.isatty():
+        left = "time left unknown" if meter.seconds_left is None else f"{duration(meter.seconds_left)} left"
+        text = f"{meter.ended:,}/{counted(meter.units, 'shard')}, {counted(meter.images, 'image')}, "
+        text += "compiling" if meter.compiling_since else f"{rate(meter.rate)}, {left}"
+        if sys.stderr.isatty() or _is_in_notebook():
             if self._bar is None:
-                from tqdm import tqdm
-
-                form = "{percentage:3.0f}%|{bar}| {desc}"
-                self._bar = tqdm(total=meter.units, bar_format=form, leave=False, dynamic_ncols=True)
+                self._bar = _new_bar(meter.units)
             self._bar.n = meter.done
             self._bar.set_description_str(text)
         elif time.monotonic() >= self._next_line:
@@ -67,16 +62,35 @@ class Display:
             self._bar = None
 
 
-def summary(outcome: Outcome, output: str) -> list[str]:
-    meter, counts = outcome.meter, outcome.counts
-    tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+def _is_in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def _new_bar(total: int) -> Any:
+    """A widget in a notebook that has ipywidgets, and text elsewhere."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the widgets are missing.
+        from tqdm.auto import tqdm
+
+    return tqdm(total=total, bar_format="{percentage:3.0f}%|{bar}| {desc}", leave=False, dynamic_ncols=True)
+
+
+def summary(outcome: "Outcome", output: str) -> list[str]:
+    meter, counts = outcome.meter, outcome.summary
+    tally = ", ".join(f"{counts[name]:,} {name}" for name in ("written", "filtered", "skipped"))
     lines = []
     if meter.images:
-        compiling = f", after {duration(meter.seconds['compiling'])} of compiling" * (
-            "compiling" in meter.seconds
+        line = f"{counted(meter.images, 'image')} in {duration(meter.elapsed)} ({rate(meter.rate)})"
+        if compiling := meter.seconds["compiling"]:
+            line += f", besides {duration(compiling)} of compiling"
+        lines += [f"{line}.", _where_the_time_went(outcome)]
+    if used := [bucket for bucket in counts.get("buckets", ()) if bucket["count"]]:
+        listed = ", ".join(f"{b['size'][0]}x{b['size'][1]}: {b['count']:,}" for b in used)
+        lines.append(f"Records in each bucket: {listed}.")
+    for note in counts.get("notes", {}).values():
+        lines.append(
+            f"{counted(note['count'], 'record')}, such as {note['first_key']}: {note['message'].rstrip('.')}."
         )
-        lines.append(f"{meter.images:,} images in {duration(meter.elapsed)} ({rate(meter.rate)}){compiling}.")
-        lines.append(_where_the_time_went(outcome))
     if outcome.complete:
         lines.append(f"Complete: {tally}, in {output}.")
     elif not outcome.remaining:
@@ -93,11 +107,11 @@ def summary(outcome: Outcome, output: str) -> list[str]:
             "`jaxenc status --skipped` with this folder as --input lists the skipped samples and why."
         )
     if outcome.complete and not counts["written"]:
-        lines.append("warning: --where filtered out every sample.")
+        lines.append("warning: every sample was filtered out.")
     return lines
 
 
-def _where_the_time_went(outcome: Outcome) -> str:
+def _where_the_time_went(outcome: "Outcome") -> str:
     meter = outcome.meter
     waiting, both = meter.seconds["input"], meter.seconds["input and device"]
     spent = {"waiting for input": waiting, "device": both - waiting, "writing": meter.elapsed - both}

@@ -14,7 +14,7 @@ SHARES_CONFIGS_WITH = {"convert": (EncodeSettings,)}
 
 
 def encode(settings: EncodeSettings) -> int:
-    start_backend(needs_devices=settings.encoding.model != "pixels")
+    start_backend(needs_devices=settings.encoding.needs_devices)
     return _run(settings)
 
 
@@ -43,6 +43,6 @@ def train(settings: TrainSettings) -> int:
 
 
 def preview(settings: PreviewSettings) -> int:
-    start_backend(needs_devices=settings.encoding.model != "pixels")
+    start_backend(needs_devices=settings.encoding.needs_devices)
     print("\n".join(preview_lines(try_job(settings, display.say), settings.grid)))
     return 0

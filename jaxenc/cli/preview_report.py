@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from jaxenc.cli import display
 from jaxenc.dataset.preview import Preview
+from jaxenc.wording import byte_size
 
 _CLEARLY_BETTER = 0.5  # dB. The wrong range costs `tiny` from 0.7 to 2.
 
@@ -52,4 +53,4 @@ def _estimates(found: Preview) -> Iterator[str]:
     inputs = found.inputs or 1_000_000
     whole = f"the whole job, about {inputs:,} inputs" if found.inputs else "each million inputs"
     seconds, size = inputs * found.images_an_input / rate, found.size(inputs)
-    yield f"Estimated time and size of {whole}: {display.duration(seconds)}, {display.size(size)}."
+    yield f"Estimated time and size of {whole}: {display.duration(seconds)}, {byte_size(size)}."

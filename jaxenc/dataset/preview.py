@@ -13,18 +13,19 @@ import numpy as np
 from jaxenc.dataset.sheet import Sheet
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.format import records
-from jaxenc.job import tuning
-from jaxenc.job.lane import Chunk, Ending, Lane, Skip
+from jaxenc.format.specs import stored_bytes
+from jaxenc.job import capacity
 from jaxenc.job.plan import Plan
-from jaxenc.job.planning import codes_of, make_plan
-from jaxenc.job.settings import EncodeSettings, Encoding
+from jaxenc.job.request import Request
+from jaxenc.job.settings import EncodeSettings
 from jaxenc.machine import usable_cores
 from jaxenc.models.tokenizer import Tokenizer
 from jaxenc.options import option, require_at_least
-from jaxenc.pipeline.read import Reader, Tally
+from jaxenc.pipeline.chunks import Chunk, Skip, StepKey
+from jaxenc.pipeline.read import Reader, Tally, UnitEnd
+from jaxenc.pipeline.run import Work, load
 from jaxenc.sources.base import Input
 from jaxenc.storage import locations
-from jaxenc.transforms.prepare import Codes
 
 _MAX_UNITS = 8
 _GRID = "preview.png"
@@ -49,7 +50,7 @@ class Preview:
     grid: str
     fields: dict[str, dict[str, object]]
     skips: list[Skip]
-    failures: list[Ending]
+    failures: list[UnitEnd]
     written: int
     filtered: int
     tried: int
@@ -83,17 +84,16 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
     inputs = settings.reading.find_inputs(log)
     grid = _outside(settings.grid, inputs)
     sheet = Sheet(grid)
-    encoding, tokenizer = settings.encoding.load()
-    codes = codes_of(tokenizer, *encoding.geometry.size)
-    plan = make_plan(settings.reading, inputs, encoding, tokenizer, log)
-    lane = Lane.of(plan, range(len(plan.units)), inputs, settings.reading, encoding, codes)
+    request = Request.of(settings, inputs, log)
+    tokenizer, plan = request.encoders[0].tokenizer, request.make_plan(log)  # type: ignore[attr-defined]
+    lane = request.work(plan, range(len(plan.units)))
     records.serialize({})  # Its import would be taken for the loader's time.
     started, cpu_started = time.perf_counter(), time.process_time()
     chunks = _first_chunks(lane, settings.samples * (64 if settings.reading.where else 4), settings.samples)
     loading, computing = time.perf_counter() - started, time.process_time() - cpu_started
-    failures = [chunk.ending for chunk in chunks if chunk.ending and chunk.ending.failure]
+    failures = [chunk.end for chunk in chunks if chunk.end and chunk.end.failure]
     skips = [sample for chunk in chunks for sample in chunk.samples if isinstance(sample, Skip)]
-    kept = [sample for chunk in chunks for sample in chunk.samples if not isinstance(sample, Skip)]
+    kept = [sample[0] for chunk in chunks for sample in chunk.samples if not isinstance(sample, Skip)]
     filtered = sum(chunk.filtered for chunk in chunks)
     if not kept:
         if failures:
@@ -105,18 +105,25 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
     schema = records.Schema()
     for sample in kept:
         schema.add(sample.signature, 1)
-    frames = np.concatenate([chunk.frames for chunk in chunks if chunk.frames is not None])
+    key = next(key for chunk in chunks for key in chunk.items)
+    frames = np.concatenate([chunk.items[key] for chunk in chunks if key in chunk.items])
     originals = frames[:: max(1, len(frames) // settings.samples)][: settings.samples]
-    encoded, device_rate, on_cpu = _encode_timed(tokenizer, encoding, codes, originals)
+    encoded, device_rate, on_cpu = _encode_timed(request, key, originals)
     rebuilt = tokenizer.decode(encoded)
     sheet.save([picture for pair in zip(originals, rebuilt, strict=True) for picture in pair], together=2)
-    workers, threads = tuning.loader_size(lane, settings.loader_workers, model_on_cpu=on_cpu)
+    size = capacity.estimate(plan, lane, request.encoded_bytes(plan))
+    workers, threads, _, _ = capacity.fit(
+        size, len(plan.units), 1 << 50, settings.loader_workers, model_on_cpu=on_cpu, log=log
+    )
     # Decoding spreads over the cores, and waiting over the worker processes.
     lanes = max(1, workers)
     seconds = computing / min(usable_cores(), lanes * threads) + max(0.0, loading - computing) / lanes
-    stored = sum(len(sample.record) + _RECORD_OVERHEAD for sample in kept)
+    stored = sum(len(sample.data) + _RECORD_OVERHEAD for sample in kept)
     read = len(kept) + len(skips) + filtered
-    code_bytes = math.prod(codes.shape) * np.dtype(codes.dtype).itemsize
+    slots = (
+        slot for chunk in chunks for one in chunk.samples if not isinstance(one, Skip) for slot in one[1]
+    )
+    stored += sum(stored_bytes(spec) for slot in slots for _, spec in slot.outputs)
     return Preview(
         tokenizer,
         grid,
@@ -134,7 +141,7 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
         device_rate=device_rate,
         inputs=_count_inputs(plan, lane),
         images_an_input=len(frames) / read,
-        bytes_an_input=(stored + len(frames) * code_bytes) / read,
+        bytes_an_input=stored / read,
         shards=len(plan.units),
     )
 
@@ -154,15 +161,15 @@ def _outside(grid: str, inputs: list[Input]) -> str:
     return grid
 
 
-def _first_chunks(lane: Lane, inputs_a_unit: int, wanted: int) -> list[Chunk]:
+def _first_chunks(lane: Work, inputs_a_unit: int, wanted: int) -> list[Chunk]:
     units = [
         (i, dataclasses.replace(u, limit=min(u.limit or inputs_a_unit, inputs_a_unit)))
         for i, u in lane.units[:_MAX_UNITS]
     ]
     chunks = []
-    for chunk in dataclasses.replace(lane, units=units).chunks():
+    for chunk in load(lane.only(units)):
         chunks.append(chunk)
-        if sum(len(one.frames) for one in chunks if one.frames is not None) >= wanted:
+        if sum(one.images for one in chunks) >= wanted:
             break
     return chunks
 
@@ -198,30 +205,30 @@ def _agreement(tokenizer: Tokenizer, originals: np.ndarray, encoded: np.ndarray)
 
 
 def _encode_timed(
-    tokenizer: Tokenizer, encoding: Encoding, codes: Codes, originals: np.ndarray
+    request: Request, key: StepKey, originals: np.ndarray
 ) -> tuple[np.ndarray, float | None, bool]:
     """The codes from the job's own step, its images a second once warm, and whether it runs on a CPU."""
-    if tokenizer.autoencoder is None:
+    encoder = request.encoders[key.encoder]
+    if not encoder.runs_on_device:
         return originals, None, False
     import jax
 
-    from jaxenc.job.mesh import MeshStep
+    from jaxenc.pipeline.step import Devices
 
-    step = MeshStep(tokenizer, encoding.geometry.size, codes.dtype, encoding.batch_size, pod=False)
-    count = max(3, math.ceil(len(originals) / step.shape[0]))
-    batches = np.resize(originals, (count, *step.shape))
+    step = Devices(request.encoders).step(key)
+    count = max(3, math.ceil(len(originals) / step.size))
+    batches = np.resize(originals, (count, step.size, *key.item.shape))
     results = [step.collect(step.submit(batches[0]))]
     started = time.perf_counter()
     results += map(step.collect, [step.submit(batch) for batch in batches[1:]])
-    rate = (count - 1) * step.shape[0] / (time.perf_counter() - started)
-    if not all(result.finite.all() for result in results):
-        remedy = "; try --precision=exact" * (tokenizer.precision != "exact")
-        raise RequestError(f"{tokenizer.name} gave non-finite values{remedy}")
-    encoded = np.concatenate([result.codes for result in results])[: len(originals)]
+    rate = (count - 1) * step.size / (time.perf_counter() - started)
+    if not all(np.all(result.finite) for result in results):
+        raise RequestError(f"{encoder.name}: {encoder.overflow_reason}")
+    encoded = np.concatenate([result.outputs[0] for result in results])[: len(originals)]
     return encoded, rate, jax.default_backend() == "cpu"
 
 
-def _count_inputs(plan: Plan, lane: Lane) -> int | None:
+def _count_inputs(plan: Plan, lane: Work) -> int | None:
     """Tars don't say how many samples they hold: the first is counted, and the rest go by their sizes."""
     unknown = [(index, unit) for index, unit in lane.units if unit.size is None]
     count = sum(unit.size or 0 for unit in plan.units)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxenc.dataset.checks import checked_dataset
-from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.format import records, shards
+from jaxenc.errors import RequestError, StorageError, UnitError, describe
+from jaxenc.format import index, records, shards
 from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import receipts
-from jaxenc.job.finishing import describe_dataset
+from jaxenc.job.completion import describe_dataset, tfds_agrees
+from jaxenc.job.constants import read_constants
 from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
 from jaxenc.machine import usable_cores
@@ -22,6 +23,7 @@ from jaxenc.threads import ordered_map
 
 _LINE_SECONDS = 30
 _DESCRIPTION = ("fingerprint", "model", "written", "filtered", "skipped", "fields", "classes")
+_OPTIONAL = ("buckets", "notes", "constants", "text_model", "job", "format_version", "environments")
 
 
 class Damage(NamedTuple):
@@ -44,8 +46,11 @@ def verify(store: Store, log: Callable[[str], None]) -> Verdict:
     plan = read_plan(store)
     dataset, inconsistencies = _described(store, plan) if plan else (checked_dataset(store), [])
     listed, damaged = dataset["shards"], []
+    has_clips = "clips" in (dataset["job"] or {}).get("settings", ())
     owners = {shard["xxh128"]: shard["file"] for shard in listed}
-    problems = ordered_map(lambda shard: _problem(store, shard, owners), listed, min(8, usable_cores()))
+    problems = ordered_map(
+        lambda shard: _problem(store, shard, owners, has_clips), listed, min(8, usable_cores())
+    )
     next_line = time.monotonic() + _LINE_SECONDS
     for done, (shard, problem) in enumerate(zip(listed, problems, strict=True), 1):
         if problem:
@@ -58,15 +63,22 @@ def verify(store: Store, log: Callable[[str], None]) -> Verdict:
         for name in ("written", "filtered", "skipped")
         if (total := sum(shard[name] for shard in listed)) != dataset[name]
     ]
-    if dataset["complete"] and dataset["job"]["command"] == "encode" and not _tfds_agrees(store, listed):
+    if dataset["complete"] and dataset["job"]["command"] == "encode" and not tfds_agrees(store, dataset):
         inconsistencies.append("dataset_info.json or features.json, which TFDS reads, is missing or wrong")
+    for name, entry in dataset.get("constants", {}).items():
+        if checksum(io.BytesIO(store.read(entry["file"]) or b"")) != entry["xxh128"]:
+            inconsistencies.append(
+                f"{store.path(entry['file'])}, which holds {name}, is missing or has changed"
+            )
     return Verdict(dataset, damaged, inconsistencies, plan)
 
 
 def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
     """Shards are held against their receipts, so that a damaged manifest can't condemn a sound one."""
-    found = (receipts.read_receipt(store, unit) for unit in Progress(store, plan).load().finished)
-    issued = describe_dataset(plan, {receipt.unit: receipt for receipt in found if receipt})
+    found = (receipts.read_receipt(store, plan, unit) for unit in Progress(store, plan).load().finished)
+    issued = describe_dataset(
+        plan, {receipt.unit: receipt for receipt in found if receipt}, read_constants(store, plan)
+    )
     issued |= {"complete": False, "units": len(plan.units)}
     if store.read(MANIFEST) is None:
         return issued, []
@@ -83,7 +95,7 @@ def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
             faults.append(f"{store.path(shard['file'])}: its receipt is missing or unreadable")
         elif differing := [name for name in shard if shard[name] != receipt.get(name, shard[name])]:
             faults.append(f"{store.path(shard['file'])}: manifest and receipt differ in {differing[0]}")
-    differing = [name for name in _DESCRIPTION if stated.get(name) != issued[name]]
+    differing = [name for name in (*_DESCRIPTION, *_OPTIONAL) if stated.get(name) != issued.get(name)]
     if [shard["unit"] for shard in stated["shards"]] != list(range(len(plan.units))):
         differing.append("its list of shards")
     if differing and not faults:
@@ -93,22 +105,18 @@ def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
     return issued | totals | {"complete": True, "shards": listed}, faults
 
 
-def _tfds_agrees(store: Store, listed: list[dict[str, Any]]) -> bool:
-    try:
-        lengths = store.read_json("dataset_info.json")["splits"][0]["shardLengths"]
-        return bool(store.read_json("features.json")) and lengths == [str(s["written"]) for s in listed]
-    except (RequestError, LookupError, TypeError):
-        return False
-
-
-def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str]) -> str | None:
-    if shard["read"] != shard["written"] + shard["filtered"] + shard["skipped"]:
+def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str], has_clips: bool) -> str | None:
+    """Only proof counts. A failing disk or network raises, since --redo would delete the shard."""
+    outcomes = shard["written"] + shard["filtered"] + shard["skipped"]
+    if outcomes < shard["read"] or (outcomes > shard["read"] and not has_clips):
         return f"its input held {shard['read']} samples, which its counts don't add up to"
     skips = (store.read(shard["skips"]) or b"") if shard["skips"] else b""
     if (entries := skips.count(b"\n")) != shard["skipped"]:
         return f"its skip list has {entries} entries, not {shard['skipped']}"
     if skips and not shard["skips"].endswith(f"-{checksum(io.BytesIO(skips))[:8]}.jsonl"):
         return f"its skip list, {shard['skips']}, has changed"
+    if shard.get("index") and not index.is_sound(shard["index"], store.read(shard["index"])):
+        return f"its index, {shard['index']}, is missing or has changed"
     try:
         with streams.local_path(store.path(shard["file"]), streams.Access()) as path:
             size, found = os.path.getsize(path), receipts.file_checksum(path)
@@ -122,11 +130,9 @@ def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str]) -> str
                 records.parse(record)
     except FileNotFoundError:
         return "it is missing"
+    except StorageError:
+        raise
     except (UnitError, ValueError, LookupError) as error:
-        return describe(error)
-    except OSError as error:
-        if isinstance(error, PermissionError) or not store.is_local:
-            raise  # That says nothing of the shard, which --redo would delete.
         return describe(error)
     return None
 
@@ -135,7 +141,6 @@ def mark_for_redo(store: Store, verdict: Verdict) -> None:
     """The job's next run does the damaged shards again, and writes the metadata anew."""
     assert verdict.plan is not None
     listed = [damage.shard for damage in verdict.damaged]
-    receipts.reopen(store, [(shard["unit"], verdict.plan.shard_name(shard["unit"])) for shard in listed])
-    lists = {f"{receipts.SKIPPED}/{name}" for name in store.names(receipts.SKIPPED)}
-    for name in lists.intersection(shard["skips"] for shard in listed):
-        store.remove(name)
+    receipts.reopen(store, [shard["unit"] for shard in listed])
+    for shard in listed:
+        store.remove(verdict.plan.shard_name(shard["unit"]))

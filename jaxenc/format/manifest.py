@@ -6,12 +6,15 @@ from typing import Any
 from jaxenc.errors import RequestError
 from jaxenc.storage.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A dataset or a plan states the oldest version that reads it rightly."""
 MANIFEST = "manifest.json"
 PROGRESS = "jaxenc-progress"
 """The folder of the plan, the receipts and the checkpoints."""
 
-HEADER = {"format": "jaxenc", "format_version": FORMAT_VERSION}
+
+def header(version: int) -> dict[str, Any]:
+    return {"format": "jaxenc", "format_version": version}
 
 
 def check_version(document: dict[str, Any], store: Store) -> None:

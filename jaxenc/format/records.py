@@ -165,7 +165,7 @@ class Schema:
 
     `fields[name]` has `type` (text, int, float, bool, bytes, json, tensor or mixed) and `count`, the
     records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary,
-    and `largest`, the greatest size of each axis. Its `role`, if any, is `codes` or `mask`.
+    and `largest`, the greatest size of each axis. One that jaxenc made has a `role` and `axes`.
     """
 
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -196,3 +196,5 @@ class Schema:
         self.fields[name] = merged | {"count": old["count"] + count}
         if role := old.get("role") or new.get("role"):
             self.fields[name]["role"] = role
+        if merged["type"] == "tensor" and (axes := old.get("axes") or new.get("axes")):
+            self.fields[name]["axes"] = axes

@@ -15,6 +15,10 @@ def shard_name(index: int, count: int) -> str:
     return f"jaxenc-train.array_record-{index:0{digits}d}-of-{count:0{digits}d}"
 
 
+def is_shard_name(name: str) -> bool:
+    return name.startswith("jaxenc-train.array_record-")
+
+
 def open_writer(path: str) -> Any:
     return array_record_module.ArrayRecordWriter(path, "group_size:1,uncompressed,max_parallelism:1")
 
@@ -35,6 +39,9 @@ def read_all(path: str, expected: int | None = None) -> Iterator[bytes]:
     try:
         count = reader.num_records()
         for start in range(0, count, _READ_AHEAD):
-            yield from reader.read(start, min(start + _READ_AHEAD, count))
+            found = reader.read(start, min(start + _READ_AHEAD, count))
+            if not all(found):  # ArrayRecord gives empty records, and no error.
+                raise UnitError("the file was cut short while it was open")
+            yield from found
     except RuntimeError as error:
         raise UnitError(f"a record is damaged: {error}") from None

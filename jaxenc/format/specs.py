@@ -1,6 +1,10 @@
 """What a stored array is: its type, the meaning of each axis, and its role in training."""
 
+import functools
+import math
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 Role = Literal["codes", "moments", "pixels", "mask", "geometry", "embedding", "feature", "array"]
 """`array` is one that came with the input, and of which nothing is known."""
@@ -26,6 +30,11 @@ class Spec(NamedTuple):
     def to_field(self) -> dict[str, Any]:
         """What a manifest's field says, besides the type and the shape."""
         return {"role": "codes" if self.role in PICTURE_ROLES else self.role, "axes": list(self.axes)}
+
+
+@functools.lru_cache(1024)
+def stored_bytes(spec: Spec) -> int:
+    return int(math.prod(spec.shape)) * np.dtype(spec.dtype).itemsize
 
 
 def specs_of(manifest: dict[str, Any]) -> dict[str, Spec]:

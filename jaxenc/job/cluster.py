@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.job import signals
+from jaxenc.job import devices, signals
 from jaxenc.job.settings import Hosts
+from jaxenc.pipeline.batching import Lockstep
 
 _LEAVING_SECONDS = 30
 _STEP_POLL_SECONDS = 0.02
 
 
-class Cluster:
+class Cluster(Lockstep):
     """A host on its own. It contacts nothing."""
 
     index, count = 0, 1
@@ -29,13 +30,6 @@ class Cluster:
         """At process 0, every host's value. The others don't wait."""
         return [value]
 
-    def announce_step(self, number: int) -> None:
-        """Says that this host has frames for the pod's `number`th step, counting from 1."""
-
-    def is_behind(self, steps: int) -> bool:
-        """For a host that has run dry: waits until another goes past `steps`, or all have run dry."""
-        return False
-
     def trouble(self) -> Exception | None:
         """Why another host has given up, if one has."""
         return None
@@ -47,12 +41,11 @@ class Cluster:
 class _Joined(Cluster):
     def __init__(self, client: Any, index: int, count: int) -> None:
         self._client, self.index, self.count = client, index, count
-        self._is_dry, self._furthest = False, 0
+        self._is_dry = False
 
     def _set(self, name: str, value: Any) -> None:
-        packed = base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
         with _in_touch():
-            self._client.key_value_set(f"jaxenc/{name}", packed, allow_overwrite=True)
+            self._client.key_value_set(f"jaxenc/{name}", _packed(value), allow_overwrite=True)
 
     def _get(self, name: str) -> list[Any]:
         """A list of the value, or an empty one."""
@@ -77,23 +70,25 @@ class _Joined(Cluster):
         self._set(f"{name}/{self.index}", value)
         return [self._wait(f"{name}/{index}") for index in range(self.count if self.index == 0 else 0)]
 
-    def announce_step(self, number: int) -> None:
-        self._set(f"steps/{self.index}", [number, False])
+    def propose(self, number: int, step: Any) -> Any:
+        with _in_touch():
+            self._client.key_value_set(f"jaxenc/steps/{number}", _packed(step), allow_overwrite=False)
+            return step
+        return self._wait(f"steps/{number}")
 
-    def is_behind(self, steps: int) -> bool:
+    def follow(self, number: int) -> Any:
         if not self._is_dry:
-            self._set(f"steps/{self.index}", [steps, True])
+            self._set(f"dry/{self.index}", True)
             self._is_dry = True
-        while self._furthest <= steps:
+        while not (found := self._get(f"steps/{number}")):
             with _in_touch():
-                hosts = [_unpacked(packed) for _, packed in self._client.key_value_dir_get("jaxenc/steps/")]
-            self._furthest = max(number for number, _ in hosts)
-            if self._furthest > steps or sum(is_dry for _, is_dry in hosts) == self.count:
-                break
+                if len(self._client.key_value_dir_get("jaxenc/dry/")) == self.count:
+                    # A host proposes before it runs dry, so this look is the last that can find a step.
+                    return next(iter(self._get(f"steps/{number}")), None)
             if trouble := self.trouble():
                 raise trouble
             time.sleep(_STEP_POLL_SECONDS)
-        return self._furthest > steps
+        return found[0]
 
     def trouble(self) -> Exception | None:
         for index, is_request, reason in self._get("trouble"):
@@ -115,18 +110,29 @@ class _Joined(Cluster):
             jax.distributed.shutdown()
 
 
+def _packed(value: Any) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+
+
 def _unpacked(packed: str) -> Any:
     return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 
 @contextlib.contextmanager
 def _in_touch() -> Iterator[None]:
-    """A key that isn't there yet is no error."""
+    """A key that isn't there yet, or that another host has set, is no error."""
     try:
         yield
     except RuntimeError as error:
-        if "NOT_FOUND" not in str(error):
+        if "NOT_FOUND" not in str(error) and "ALREADY_EXISTS" not in str(error):
             raise UnitError(f"lost touch with process 0: {describe(error)[:200]}") from None
+
+
+def distributed_state() -> tuple[Any, int, int]:
+    """The key-value store's client, this process's id, and the count. JAX has no public handle on them."""
+    from jax._src.distributed import global_state
+
+    return global_state.client, global_state.process_id, global_state.num_processes
 
 
 @contextlib.contextmanager
@@ -136,7 +142,6 @@ def join(hosts: Hosts) -> Iterator[Cluster]:
         yield Cluster()
         return
     import jax
-    from jax._src.distributed import global_state  # JAX has no public handle on its key-value store.
 
     address = hosts.coordinator_address
     on_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]"))
@@ -145,6 +150,7 @@ def join(hosts: Hosts) -> Iterator[Cluster]:
             coordinator_address=address,
             num_processes=hosts.process_count,
             process_id=hosts.process_id,
+            local_device_ids=devices.local_gpu_ids() if hosts.distributed else None,
             cluster_detection_method=None if hosts.distributed else "deactivate",
             coordinator_bind_address=address if on_loopback else None,
         )
@@ -154,7 +160,7 @@ def join(hosts: Hosts) -> Iterator[Cluster]:
             "give --coordinator_address, --process_count and --process_id"
         ) from None
     signals.interrupt_on_stop()  # `initialize` takes SIGTERM for itself.
-    cluster = _Joined(global_state.client, global_state.process_id, global_state.num_processes)
+    cluster = _Joined(*distributed_state())
     try:
         jax.local_devices()  # Starting a backend needs every host, so do it before any can fail.
         yield cluster

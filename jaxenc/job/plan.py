@@ -2,92 +2,141 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.format import manifest, shards
-from jaxenc.job import receipts
-from jaxenc.job.settings import Job
-from jaxenc.sources.base import Input, Unit
+from jaxenc.job import sealed
+from jaxenc.job.fingerprint import RELEASE_1_SETTINGS, Job
+from jaxenc.sources.base import Unit
 from jaxenc.storage.store import Store
 from jaxenc.transforms.layout import Layout
 
-_PLAN = f"{manifest.PROGRESS}/plan.json"
+PLAN = f"{manifest.PROGRESS}/plan.json"
+
+_RELEASE_1_FORMATS = ("webdataset", "parquet", "csv", "tsv", "jsonl", "folder", "tfds", "converted")
+_RELEASE_1_NOTES = {"quoted", "types", "labelled"}
+
+
+class DamagedPlan(RequestError):
+    def __init__(self, store: Store) -> None:
+        super().__init__(
+            f"{store.path(PLAN)} is damaged. Run the job's command again: it rebuilds the plan if it can "
+            "prove that the finished shards are that job's, and changes nothing otherwise"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     job: Job
-    model: dict[str, Any] | None
-    """What is needed to read the codes, and to find the tokenizer again."""
+    described: dict[str, Any]
+    """Entries for the manifest: `model`, and those of other encoders."""
     inputs: list[tuple[str, str]]
     """The name and format of each."""
     units: list[Unit]
     layout: Layout
     classes: list[str]
+    measured: tuple[str, ...] = ()
+    """The names in --where that stand for a picture's own size."""
+    buckets: list[tuple[int, int]] | None = None
+    format_version: int = 1
+    """Of the dataset."""
+    sample_bytes: int = 50_000
+    kept_bytes: int = 1000
+    """Estimates: see `Survey`."""
+    stored_id: str | None = None
+    is_from_release_1: bool = False
+    """Its receipts may not name it."""
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.job.fingerprint
 
+    @functools.cached_property
+    def id(self) -> str:
+        """Every receipt names it. The same job on the same input gets the same id, wherever they lie."""
+        return self.stored_id or _id_of(self._document)
+
     def shard_name(self, unit: int) -> str:
         return shards.shard_name(unit, len(self.units))
 
-    def freeze(self, store: Store) -> "Plan":
-        """Stores this plan, unless another worker was quicker. Returns the one that stands."""
-        document = manifest.HEADER | {
+    @functools.cached_property
+    def _document(self) -> dict[str, Any]:
+        return {
             "job": dataclasses.asdict(self.job),
-            "model": self.model,
+            "model": self.described.get("model"),
+            "described": {name: entry for name, entry in self.described.items() if name != "model"},
             "layout": dataclasses.asdict(self.layout),
             "classes": self.classes,
+            "measured": self.measured,
+            "buckets": self.buckets,
+            "dataset_version": self.format_version,
+            "estimates": [self.sample_bytes, self.kept_bytes],
             "inputs": self.inputs,
             "units": [[u.input, u.start, u.stop, u.size, u.limit, u.notes] for u in self.units],
         }
-        if store.write_json(_PLAN, document, replace=False):
+
+    def freeze(self, store: Store, *, replace: bool = False) -> "Plan":
+        """Stores this plan, unless another worker was quicker. Returns the one that stands."""
+        version = 1 if self._suits_release_1() else manifest.FORMAT_VERSION
+        document = manifest.header(version) | {"id": self.id} | json.loads(json.dumps(self._document))
+        if store.write_json(PLAN, sealed.seal(document), replace=replace):
             return self
         return read_plan(store) or self
 
-    def require_same(self, job: Job, inputs: list[Input], store: Store) -> None:
-        """Inputs may move or be renamed. Their bytes are compared later, where they are already encoded."""
-        differences = job.differences(self.job)
-        if len(inputs) != len(self.inputs):
-            names, earlier = {input.name for input in inputs}, {name for name, _ in self.inputs}
-            which = [
-                f"{what}: {min(some)}"
-                for what, some in (("new", names - earlier), ("gone", earlier - names))
-                if some
-            ]
-            differences.append(
-                f"--input named {len(self.inputs)} inputs, and now {len(inputs)} "
-                f"({', '.join(which) or 'repeats'})"
-            )
-        else:
-            changed = (
-                f"the input {name} was read as {format}, and {input.name} is {input.format}"
-                for input, (name, format) in zip(inputs, self.inputs, strict=True)
-                if input.format != format
-            )
-            differences += filter(None, [next(changed, None)])
-        if differences:
-            advice = "Go back to its settings to resume it, or choose another --output"
-            if not store.names(receipts.RECEIPTS):
-                advice += ". It has finished no shard, so deleting the folder loses nothing"
-            raise RequestError(f"{store.url} holds a different job: {'; '.join(differences)}. {advice}")
+    def _suits_release_1(self) -> bool:
+        """Whether release 1 would read its units as they are meant. If not, the version has it refuse."""
+        layout = dataclasses.asdict(self.layout)
+        return (
+            self.format_version == 1
+            and not self.measured
+            and self.job.settings.keys() <= RELEASE_1_SETTINGS
+            and layout.keys() == {"images", "required", "masks", "columns", "several", "sidecars"}
+            and all(format in _RELEASE_1_FORMATS for _, format in self.inputs)
+            and all(unit.notes is None or unit.notes.keys() <= _RELEASE_1_NOTES for unit in self.units)
+            and not any(u.start or u.stop for u in self.units if self.inputs[u.input][1] == "webdataset")
+        )
+
+
+def _id_of(document: dict[str, Any]) -> str:
+    parts = [document.get(name) for name in ("job", "layout", "classes", "measured", "units")]
+    parts.append([format for _, format in document["inputs"]])
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def read_plan(store: Store) -> Plan | None:
-    document = store.read_json(_PLAN)
-    if document is None:
+    """Raises DamagedPlan."""
+    data = store.read(PLAN)
+    if data is None:
         return None
+    document = sealed.parse(data, mark="id")
+    if document is None or document.get("format") != "jaxenc":
+        raise DamagedPlan(store)
     manifest.check_version(document, store)
+    try:
+        return _from_document(document)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise DamagedPlan(store) from None
+
+
+def _from_document(document: dict[str, Any]) -> Plan:
     layout: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in document["layout"].items()
     }
+    buckets = document.get("buckets")
     return Plan(
-        job=Job(**document["job"]),
-        model=document["model"],
-        inputs=[(name, format) for name, format in document["inputs"]],
-        units=[Unit(*row) for row in document["units"]],
-        layout=Layout(**layout),
-        classes=document["classes"],
+        Job(**document["job"]),
+        {"model": document["model"], **document.get("described", {})},
+        [(name, format) for name, format in document["inputs"]],
+        [Unit(*row) for row in document["units"]],
+        Layout(**layout),
+        document["classes"],
+        tuple(document.get("measured", ())),
+        buckets and [(height, width) for height, width in buckets],
+        document.get("dataset_version", 1),
+        *document.get("estimates", ()),
+        stored_id=document.get("id") or _id_of(document),
+        is_from_release_1="id" not in document,
     )

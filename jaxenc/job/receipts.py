@@ -5,14 +5,18 @@ first shard to appear stands. Its receipt was drafted beforehand under its check
 finds the shard can issue the right receipt, even if its writer was killed in between.
 """
 
-import json
+import io
 import os
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxenc.errors import UnitError
+from jaxenc.format import index
 from jaxenc.format.manifest import MANIFEST, PROGRESS
+from jaxenc.job import sealed
+from jaxenc.job.claim import require_claim
+from jaxenc.job.plan import Plan
 from jaxenc.storage.store import Store, checksum
 
 SKIPPED = "skipped"
@@ -26,7 +30,7 @@ class Receipt(NamedTuple):
     unit: int
     input: str
     read: int
-    """The samples that the input held. Each was written, filtered or skipped."""
+    """The samples that the input held."""
     written: int
     filtered: int
     skipped: int
@@ -42,12 +46,27 @@ class Receipt(NamedTuple):
     fields: str
     environment: str
     """The `Schema` of the records, and the versions and chip that made them, as JSON texts."""
+    plan: str | None = None
+    """The id of its plan. Release 1 wrote neither this nor what follows."""
+    tallies: str = "{}"
+    """The records in each bucket and with each note, as JSON text."""
+    index: str | None = None  # type: ignore[assignment]
+    index_bytes: int | None = None
+    skips_bytes: int | None = None
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Receipt":
         """Texts repeat across the units of a job, so they are shared."""
-        values = (document[name] for name in cls._fields)
-        return cls._make(sys.intern(value) if isinstance(value, str) else value for value in values)
+        known = {name: document[name] for name in cls._fields if name in document}
+        return cls(**{name: sys.intern(v) if isinstance(v, str) else v for name, v in known.items()})  # type: ignore[arg-type]
+
+    def is_of(self, plan: Plan) -> bool:
+        return self.plan == plan.id or (self.plan is None and plan.is_from_release_1)
+
+    def files(self, plan: Plan) -> dict[str, int | None]:
+        """The shard and the files beside it, with their sizes where those are on record."""
+        beside = ((self.skips, self.skips_bytes), (self.index, self.index_bytes))
+        return {plan.shard_name(self.unit): self.bytes} | {name: size for name, size in beside if name}
 
 
 def _folder(unit: int) -> str:
@@ -58,16 +77,22 @@ def receipt_name(unit: int) -> str:
     return f"{_folder(unit)}/{unit:06d}.json"
 
 
-def read_receipt(store: Store, unit: int) -> Receipt | None:
-    return _read(store, receipt_name(unit))
+def read_receipt(store: Store, plan: Plan, unit: int) -> Receipt | None:
+    """A receipt that is damaged, or another job's, is as good as none: its unit is done again."""
+    return _own(read_any(store, receipt_name(unit)), plan, unit)
 
 
-def _read(store: Store, name: str) -> Receipt | None:
-    """A damaged receipt is as good as none: its unit is done again."""
+def read_any(store: Store, name: str) -> Receipt | None:
+    """Whichever job's it is. None if it is missing or damaged."""
+    document = sealed.parse(store.read(name), mark="plan")
     try:
-        return Receipt.from_json(json.loads(store.read(name) or b""))
-    except (ValueError, KeyError, TypeError):
+        return Receipt.from_json(document) if document else None
+    except TypeError:
         return None
+
+
+def _own(receipt: Receipt | None, plan: Plan, unit: int) -> Receipt | None:
+    return receipt if receipt and receipt.unit == unit and receipt.is_of(plan) else None
 
 
 def folders_of(units: range) -> list[range]:
@@ -76,8 +101,8 @@ def folders_of(units: range) -> list[range]:
     return [range(max(at, units.start), min(at + _UNITS_A_FOLDER, units.stop)) for at in starts]
 
 
-def finished_among(store: Store, units: range) -> list[int]:
-    """`units` must lie in one folder. This costs one listing."""
+def listed_among(store: Store, units: range) -> list[int]:
+    """The units that have a receipt's file, sound or not. They must lie in one folder."""
     numbers = (name.removesuffix(".json") for name in store.names(_folder(units.start)))
     return sorted(int(number) for number in numbers if number.isdigit() and int(number) in units)
 
@@ -87,19 +112,34 @@ def file_checksum(path: str) -> str:
         return checksum(file)
 
 
-def publish(store: Store, name: str, shard: str, skips: str | None, receipt: Receipt) -> Receipt:
-    """Publishes the staged `shard` as `name`, and returns the receipt that stands."""
-    receipt = receipt._replace(bytes=os.path.getsize(shard), xxh128=file_checksum(shard))
+def publish(
+    store: Store,
+    plan: Plan,
+    receipt: Receipt,
+    shard: str,
+    skips: str | None = None,
+    rows: bytes | None = None,
+) -> Receipt:
+    """Publishes the staged `shard`, its skip list and its index `rows`. Returns the receipt that stands."""
+    unit, name = receipt.unit, plan.shard_name(receipt.unit)
+    receipt = receipt._replace(bytes=os.path.getsize(shard), xxh128=file_checksum(shard), plan=plan.id)
+    require_claim(store, plan)
+    # These are named after their content, so no attempt replaces another's with other bytes.
     if skips:
-        receipt = receipt._replace(skips=f"{SKIPPED}/{receipt.unit:06d}-{file_checksum(skips)[:8]}.jsonl")
-        store.publish(skips, str(receipt.skips), replace=False)
-    draft = _draft_name(receipt.unit, receipt.xxh128)
-    store.write_json(draft, receipt._asdict())
+        listed = f"{SKIPPED}/{unit:06d}-{file_checksum(skips)[:8]}.jsonl"
+        receipt = receipt._replace(skips=listed, skips_bytes=os.path.getsize(skips))
+        store.publish(skips, listed)
+    if rows:
+        indexed = f"{index.FOLDER}/{unit:06d}-{checksum(io.BytesIO(rows))[:8]}.npy"
+        receipt = receipt._replace(index=indexed, index_bytes=len(rows))
+        store.write(indexed, rows)
+    draft = _draft_name(unit, receipt.xxh128)
+    store.write_json(draft, sealed.seal(receipt._asdict()))
     if not store.publish(shard, name, replace=False):
         standing = store.checksum(name)
         # In this order: a draft is removed only after its receipt is written.
-        drafted = _read(store, _draft_name(receipt.unit, standing))
-        issued = read_receipt(store, receipt.unit)
+        drafted = _own(read_any(store, _draft_name(unit, standing)), plan, unit)
+        issued = read_receipt(store, plan, unit)
         if issued and issued.xxh128 == standing:
             store.remove(draft)
             return issued
@@ -107,10 +147,13 @@ def publish(store: Store, name: str, shard: str, skips: str | None, receipt: Rec
             raise UnitError(f"{store.path(name)} doesn't match its receipt; run `jaxenc verify --redo`")
         if drafted:
             receipt = drafted
-        else:  # Nobody vouches for what lies there.
+        else:  # Nothing says that this job made what lies there.
+            require_claim(store, plan)
             store.publish(shard, name)
-    store.write_json(receipt_name(receipt.unit), receipt._asdict())
-    for used in {draft, _draft_name(receipt.unit, receipt.xxh128)}:
+    if not store.is_local:  # An upload takes long enough for the folder to change hands.
+        require_claim(store, plan)
+    store.write_json(receipt_name(unit), sealed.seal(receipt._replace(plan=plan.id)._asdict()))
+    for used in {draft, _draft_name(unit, receipt.xxh128)}:
         store.remove(used)
     return receipt
 
@@ -119,11 +162,13 @@ def _draft_name(unit: int, xxh128: str) -> str:
     return f"{DRAFTS}/{unit:06d}-{xxh128[:16]}.json"
 
 
-def reopen(store: Store, units: Iterable[tuple[int, str]]) -> None:
-    """Makes finished units, each given with its shard's name, unfinished again."""
+def reopen(store: Store, units: Iterable[int]) -> None:
+    """Makes finished units unfinished again. Their shards stay until new ones replace them."""
     store.remove(MANIFEST)
     store.remove(CHECKPOINTS, folder=True)  # They hold copies of the receipts.
-    store.remove(DRAFTS, folder=True)
-    for unit, name in units:
+    prefixes = {f"{unit:06d}": unit for unit in units}
+    for name in store.names(DRAFTS):
+        if name.partition("-")[0] in prefixes:
+            store.remove(f"{DRAFTS}/{name}")
+    for unit in prefixes.values():
         store.remove(receipt_name(unit))
-        store.remove(name)

@@ -1,13 +1,16 @@
-"""What `encode` and `convert` can be asked, and the `Job`: the part of that which decides the output."""
+"""What `encode` and `convert` can be asked."""
 
 import dataclasses
-import hashlib
-import json
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from jaxenc.errors import RequestError
-from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
-from jaxenc.options import changed_from_default, option, require_at_least, required
+from jaxenc.models.encoder import Encoder
+from jaxenc.models.feature_encoder import FeatureEncoder
+from jaxenc.models.picture_encoder import PictureEncoder
+from jaxenc.models.text.settings import TextSettings
+from jaxenc.models.tokenizer import load_tokenizer
+from jaxenc.options import option, require_at_least, required
 from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.transforms.fields import Fields
 from jaxenc.transforms.geometry import Geometry
@@ -49,24 +52,66 @@ class Encoding:
     )
     precision: Literal["auto", "exact", "fast"] = option("auto", "auto: exact on a CPU, otherwise fast.")
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
+    store_dtype: Literal["float32", "float16"] | None = option(
+        None, "By default float32 for moments, and float16 for embeddings and features."
+    )
     seed: int = option(0, "Decides random crops and flips.")
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
     geometry: Geometry = dataclasses.field(default_factory=Geometry)
     clips: Clips = dataclasses.field(default_factory=Clips)
     fields: Fields = dataclasses.field(default_factory=Fields)
+    text: TextSettings = dataclasses.field(default_factory=TextSettings)
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size)
 
-    def load(self) -> tuple["Encoding", Tokenizer]:
-        """The tokenizer, and these settings with its resolution filled in."""
+    @property
+    def needs_devices(self) -> bool:
+        return self.model != "pixels" or self.text.text_model is not None
+
+    def load(
+        self,
+        log: Callable[[str], None],
+        features: Mapping[str, Any] | None = None,
+        *,
+        text_weights: bool = True,
+    ) -> tuple["Encoding", list[Encoder]]:
+        """These settings with the model's defaults filled in, and the encoders, the tokenizer's first."""
         tokenizer = load_tokenizer(self.model, self.pixel_range, self.precision, config=self.model_config)
-        geometry = self.geometry.resolved(tokenizer.resolution)
-        if any(side % tokenizer.stride for side in geometry.size):
-            raise RequestError(
-                f"--resolution={geometry.resolution}: {tokenizer.name} needs multiples of {tokenizer.stride}"
+        geometry, shared = self.geometry.resolved(tokenizer.resolution), {"batch_size": self.batch_size}
+        pictures = PictureEncoder(
+            tokenizer,
+            geometry.sizes,
+            view_shape=geometry.view_shape,
+            store_dtype=self.store_dtype,
+            config=self.model_config,
+            frames=self.clips.frames,
+            **shared,
+        )
+        encoders: list[Encoder] = [pictures]
+        if self.text.text_model:
+            from jaxenc.models.text.encoder import load_text_encoder
+
+            encoders.append(
+                load_text_encoder(
+                    self.text, precision=self.precision, store_dtype=self.store_dtype, weights=text_weights
+                )
             )
-        return dataclasses.replace(self, geometry=geometry), tokenizer
+        for name, function in (features or {}).items():
+            encoders.append(
+                FeatureEncoder(name, function, geometry.sizes, store_dtype=self.store_dtype, **shared)
+            )
+        store_dtype = self.store_dtype
+        if len(encoders) == 1 and (tokenizer.role != "moments" or store_dtype == "float32"):
+            if store_dtype and tokenizer.role != "moments":
+                log(f"warning: --store_dtype has no effect, since {tokenizer.name} gives integers.")
+            store_dtype = None
+        if self.geometry.resolution and not geometry.resolution:
+            log("warning: --resolution has no effect, since --buckets lists the sizes.")
+        if geometry.buckets == ("auto",):
+            log(f"Buckets: {', '.join(f'{height}x{width}' for height, width in geometry.sizes)}.")
+        clips = dataclasses.replace(self.clips, frames=pictures.frames)
+        return dataclasses.replace(self, geometry=geometry, clips=clips, store_dtype=store_dtype), encoders
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,8 +119,10 @@ class ConvertSettings:
     reading: InputSettings
     output: str = required("The folder or gs:// path to write. Give it again to resume.")
     max_loss: float = option(0.5, "A shard fails if more than this share of its samples is skipped.")
-    skip_bad_shards: bool = option(False, "Keep what can be read of a damaged shard, and count it as done.")
-    loader_workers: int | None = option(None, "Loader processes; 0 loads in threads. By default as needed.")
+    skip_bad_shards: bool = option(False, "Keep what can be read of a damaged input, and count it as done.")
+    loader_workers: int | None = option(
+        None, "Loader processes, each with one shard open; 0 loads in threads. By default as needed."
+    )
     profile: str | None = option(None, "Write a JAX trace of the job's first 30 s to this folder.")
     hosts: Hosts = dataclasses.field(default_factory=Hosts)
 
@@ -88,46 +135,3 @@ class ConvertSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncodeSettings(ConvertSettings):
     encoding: Encoding
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """All that decides the output, but for the inputs' bytes. Paths, hosts and batch sizes don't."""
-
-    command: str
-    settings: dict[str, Any]
-    """Plain JSON, by flag name; also `weights_hash`. The pixel range and precision are resolved."""
-
-    @classmethod
-    def of(cls, reading: InputSettings, encoding: Encoding | None, tokenizer: Tokenizer | None) -> "Job":
-        settings = reading.identity()
-        if encoding and tokenizer:
-            settings |= {
-                name: getattr(tokenizer, name) for name in ("weights_hash", "pixel_range", "precision")
-            }
-            for part in (encoding.geometry, encoding.clips, encoding.fields):
-                settings |= dataclasses.asdict(part)
-            settings |= changed_from_default(encoding.decoding)
-            settings["seed"] = encoding.seed
-        return cls("encode" if encoding else "convert", json.loads(json.dumps(settings)))
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(dataclasses.asdict(self), sort_keys=True).encode()).hexdigest()
-
-    def differences(self, earlier: "Job") -> list[str]:
-        """In words. A setting that an older release didn't store had today's default."""
-        if self.command != earlier.command:
-            return [f"it was made by `{earlier.command}`, not `{self.command}`"]
-        found = []
-        for name in self.settings | earlier.settings:
-            then, now = earlier.settings.get(name), self.settings.get(name)
-            if then != now and name == "weights_hash":
-                found.append(f"--model had other weights (hash {then[:12]}, now {now[:12]})")
-            elif then != now:
-                found.append(f"--{name} was {_shown(then)}, and is now {_shown(now)}")
-        return found
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value in (None, []) else ",".join(value) if isinstance(value, list) else str(value)

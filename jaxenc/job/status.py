@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.format.manifest import PROGRESS, read_manifest
-from jaxenc.job.finishing import describe_dataset
-from jaxenc.job.meter import BEAT_SECONDS, WORKERS
+from jaxenc.job.completion import describe_dataset
+from jaxenc.job.constants import read_constants
+from jaxenc.job.heartbeat import BEAT_SECONDS, read_heartbeats
 from jaxenc.job.plan import read_plan
 from jaxenc.job.progress import Progress
-from jaxenc.storage.locations import in_parallel
 from jaxenc.storage.store import Store
 
 
@@ -20,7 +20,7 @@ def read_dataset(store: Store) -> dict[str, Any]:
     if manifest := read_manifest(store):
         return manifest | {"complete": True, "units": len(manifest["shards"])}
     if plan := read_plan(store):
-        described = describe_dataset(plan, Progress(store, plan).load().finished)
+        described = describe_dataset(plan, Progress(store, plan).load().finished, read_constants(store, plan))
         return described | {"complete": False, "units": len(plan.units)}
     if not store.names(PROGRESS):
         raise RequestError(f"{store.url} isn't an output of jaxenc: it has no manifest and no plan")
@@ -31,17 +31,15 @@ def read_dataset(store: Store) -> dict[str, Any]:
 def read_status(store: Store) -> dict[str, Any]:
     dataset = read_dataset(store)
     finished = {shard["unit"] for shard in dataset["shards"]}
-    beats = [
-        b for b in in_parallel(lambda name: store.read_json(f"{WORKERS}/{name}"), store.names(WORKERS)) if b
-    ]
-    beats.sort(key=lambda beat: beat["time"])
+    beats = read_heartbeats(store)
     failures = {f["unit"]: f for beat in beats for f in beat["failures"] if f["unit"] not in finished}
-    # Workers of an earlier attempt, with another count, are history.
+    # Workers of an earlier attempt, with another count, are left out.
     workers = [_worker(beat) for beat in beats if beat["count"] == beats[-1]["count"]]
     running = [worker for worker in workers if worker["state"] == "running"]
     return {
         "complete": dataset["complete"],
         **{name: dataset[name] for name in ("written", "filtered", "skipped")},
+        **{name: dataset[name] for name in ("buckets", "notes") if name in dataset},
         "shards": dataset["units"],
         "finished_shards": len(finished),
         "failures": [] if dataset["complete"] else list(failures.values()),

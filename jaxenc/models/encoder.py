@@ -36,8 +36,8 @@ class Task(NamedTuple):
     items: Sequence[np.ndarray]
     """All of one shape and dtype. Items that are alike in both share batches, across samples."""
     outputs: tuple[tuple[str, Spec], ...]
-    """For each array that the step returns, a field. It holds the items' results end to end, cut off at the
-    spec's size, which is how trailing padding is dropped."""
+    """For each array that the step returns, a field. It holds the items' results end to end. Each is cut
+    off at its share of the spec's size, which is how trailing padding is dropped."""
 
 
 class ItemType(NamedTuple):

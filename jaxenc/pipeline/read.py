@@ -1,15 +1,31 @@
-"""The samples of a unit, read through passing failures."""
+"""The samples of a list of units, read through passing failures, each from one state of its input."""
 
 import contextlib
 import dataclasses
+import errno
 import itertools
+import lzma
 import time
-from collections.abc import Generator, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from jaxenc.errors import RequestError, UnitError, describe
-from jaxenc.sources.base import Context, Input, Source, Unit
-from jaxenc.sources.formats import open_source
+from jaxenc.errors import CallerError, RequestError, StorageError, UnitError, describe
+from jaxenc.sources.base import Context, Input, Source, Unit, file_stamps
+from jaxenc.sources.formats import FORMATS, open_source
 from jaxenc.sources.sample import Sample
+from jaxenc.storage import locations
+
+_PARSER_ERRORS = (UnitError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+class DamagedInput(UnitError):
+    """The input's own bytes are at fault, every time they are read. Only this loss can be accepted."""
+
+
+class InputChanged(StorageError):
+    """What was read may be part old and part new."""
 
 
 @dataclasses.dataclass
@@ -20,34 +36,131 @@ class Tally:
     digest: int = 0
 
 
+@dataclasses.dataclass
+class UnitStart:
+    """Comes before a unit's samples. The stages of one loader share it."""
+
+    unit: int
+    fraction: float = 0.0
+    """An estimate of how much has been read."""
+    fault: str | None = None
+    """Set by a later stage that has failed, so that reading stops."""
+
+
+class UnitEnd(NamedTuple):
+    input: str
+    failure: str | None = None
+    is_damage: bool = False
+    stamp: str | None = None
+    read: int = 0
+    digest: int = 0
+
+
 class Reader:
     """Reads units one after another, keeping the last source open."""
 
     def __init__(self, inputs: Sequence[Input] | Mapping[int, Input], context: Context) -> None:
         self._inputs, self._context = inputs, context
         self._open: tuple[int, Source] | None = None
+        self._stamp: str | None = None
+
+    def read(self, units: Iterable[tuple[int, Unit]]) -> Generator[UnitStart | Sample | UnitEnd, None, None]:
+        """Every unit gets its start and its end, whatever befalls it."""
+        for index, unit in units:
+            start, tally, name = UnitStart(index), Tally(), self._inputs[unit.input].name
+            yield start
+            try:
+                stamp, damage = self.stamp(unit), None
+                try:
+                    yield from self._tracked(start, unit, tally)
+                except DamagedInput as error:
+                    damage = describe(error)
+                if not start.fault and (now := self.stamp(unit)) not in (stamp, None):
+                    if self.changes(index, unit, tally, is_partial=bool(damage)):
+                        raise InputChanged("it changed while it was being read")
+                    stamp = now
+                end = UnitEnd(name, damage, bool(damage), stamp, tally.count, tally.digest)
+            except CallerError:
+                raise
+            except Exception as error:
+                end = UnitEnd(name, describe(error))
+            yield end
+
+    def _tracked(self, start: UnitStart, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
+        url, passed = self._inputs[unit.input].url, 0
+        size = None if unit.size or self._context.access.cache_for(url) else locations.size_of(url)
+        with contextlib.closing(self.samples(start.unit, unit, tally)) as samples:
+            for sample in samples:
+                if unit.size:
+                    start.fraction = tally.count / unit.size
+                elif size:
+                    start.fraction = (passed := passed + sample.weight_in_tar()) / size
+                yield sample
+                del sample  # Or a large one would be held while the next is read.
+                if start.fault:
+                    return
 
     def source(self, unit: Unit) -> Source:
         if self._open is None or self._open[0] != unit.input:
-            self._open = (unit.input, open_source(self._inputs[unit.input], self._context))
+            self._open, self._stamp = (unit.input, open_source(self._inputs[unit.input], self._context)), None
         return self._open[1]
+
+    def stamp(self, unit: Unit) -> str | None:
+        """A source may keep its file open from one unit to the next, so a changed file is opened anew."""
+        stamp = self.source(unit).stamp(unit)
+        if FORMATS[self._inputs[unit.input].format].extensions and self._stamp not in (None, stamp):
+            self._open = None
+            self.source(unit)
+        self._stamp = stamp
+        return stamp
+
+    def stamps(self, units: Sequence[Unit]) -> list[str | None]:
+        """Those of plain files are asked for all at once, which may take just a listing."""
+        inputs = [self._inputs[unit.input] for unit in units]
+        is_joined = bool(self._context.joins.identity())
+        plain = {
+            one.url for one in inputs if FORMATS[one.format].source.stamp is Source.stamp and not is_joined
+        }
+        found = dict(zip(plain, file_stamps(list(plain), self._context.access), strict=True))
+        return [
+            found[one.url] if one.url in found else self.stamp(unit)
+            for one, unit in zip(inputs, units, strict=True)
+        ]
+
+    def changes(self, index: int, unit: Unit, then: Tally, *, is_partial: bool) -> str | None:
+        """Reads the unit again, and says how it differs. `is_partial` means that it was damaged then."""
+        now = Tally()
+        try:
+            for _ in self.samples(index, unit, now):
+                pass
+        except DamagedInput as error:
+            if not is_partial:
+                return f"it can't be read ({error})"
+        if now.count != then.count:
+            return f"it held {then.count:,} samples, and now {now.count:,}"
+        return None if now == then else "its samples differ"
 
     def samples(self, index: int, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
         """Each sample once. After a failure it starts again, and passes over those it has given.
 
-        Raises UnitError when the retries run out.
+        When the retries run out it raises DamagedInput, or StorageError for any other failure.
         """
         for attempt in itertools.count():
             try:
                 yield from self._attempt(index, unit, tally)
                 return
+            except CallerError:
+                raise
             except Exception as error:
-                if attempt >= self._context.access.retries or isinstance(error, RequestError):
-                    raise UnitError(describe(error)) from error
+                if attempt >= self._context.access.retries or isinstance(error, RequestError | InputChanged):
+                    if isinstance(error, StorageError):
+                        raise
+                    raise (DamagedInput if _is_damage(error) else StorageError)(describe(error)) from error
             time.sleep(min(0.25 * 4**attempt, 30))
 
     def _attempt(self, index: int, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
         source, seen = self.source(unit), Tally()
+        index = (unit.notes or {}).get("origin_unit", index)
         with contextlib.closing(source.read(unit)) as samples:
             for sample in itertools.islice(samples, unit.limit):
                 seen.count, seen.digest = seen.count + 1, sample.digest(seen.digest)
@@ -58,5 +171,14 @@ class Reader:
                     sample.shard = sample.shard or source.input.name
                     tally.count, tally.digest = seen.count, seen.digest
                     yield sample
+                del sample
         if seen != tally:
-            raise UnitError("it gave other samples when it was read again after a failure")
+            raise InputChanged("it gave other samples when it was read again after a failure")
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, PermissionError | ConnectionError | TimeoutError):
+        return False
+    if isinstance(error, OSError):  # Decompressors and parquet raise it without a number.
+        return error.errno in (None, errno.ENOENT)
+    return isinstance(error, _PARSER_ERRORS)

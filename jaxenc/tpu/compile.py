@@ -1,20 +1,29 @@
-"""Compiles the encode step for a TPU slice without one, and reports what the compiler says of it."""
+"""Compiles a job's steps for a TPU slice without one, and reports what the compiler says of it."""
 
 import dataclasses
 import importlib.util
 import math
 import os
 import re
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from jaxenc.errors import RequestError, describe
-from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
+from jaxenc.job.settings import Encoding
+from jaxenc.models.encoder import CutSample, Encoder, ItemType, Picture
+from jaxenc.models.text.settings import TextSettings
 from jaxenc.options import option, required
-from jaxenc.transforms.geometry import parse_resolution
+from jaxenc.pipeline.chunks import StepKey
+from jaxenc.transforms.geometry import Geometry
+from jaxenc.transforms.video import Clips
 
 # A type's prefix -> the generation's name in a topology, the type's count for each chip, and the axes.
 _GENERATIONS = {"v4": ("v4", 2, 3), "v5litepod": ("v5e", 1, 2), "v5p": ("v5p", 2, 3), "v6e": ("v6e", 1, 2)}
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+_MOST_BUCKETS = 4
+_LONG_TEXT = "a long caption " * 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,17 +34,31 @@ class CompileSettings:
     precision: Literal["auto", "exact", "fast"] = option("auto", "auto is fast on a TPU.")
     resolution: str | None = option(None, "N or HxW, in pixels. By default the model's.")
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
+    buckets: tuple[str, ...] = option((), "HxW,HxW,... or `auto`, as for encode.")
+    frames: int | None = option(None, "Compile for clips of this many frames, not for stills.")
+    store_dtype: Literal["float32", "float16"] | None = option(None, "As for encode.")
+    text: TextSettings = dataclasses.field(default_factory=TextSettings)
     accelerator_type: str | None = option(None, "The slice as gcloud names it, such as v5litepod-16.")
     topology: str | None = option(None, "Instead of --accelerator_type: a shape, such as v5e:4x4.")
 
     def __post_init__(self) -> None:
         if (self.accelerator_type is None) == (self.topology is None):
             raise RequestError("give either --accelerator_type, such as v5litepod-16, or --topology")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise RequestError(f"--batch_size={self.batch_size}: it must be at least 1")
-        if self.resolution is not None:
-            parse_resolution(self.resolution)
+        self.encoding()
         self.named_slice()
+
+    def encoding(self) -> Encoding:
+        return Encoding(
+            model=self.model,
+            model_config=self.model_config,
+            pixel_range=self.pixel_range,
+            precision="exact" if self.precision == "exact" else "fast",
+            batch_size=self.batch_size,
+            store_dtype=self.store_dtype,
+            geometry=Geometry(self.resolution, buckets=self.buckets),
+            clips=Clips(self.frames),
+            text=self.text,
+        )
 
     def named_slice(self) -> tuple[str, str]:
         """The accelerator type and the topology, whichever was given."""
@@ -50,9 +73,8 @@ class CompileSettings:
                     raise RequestError(f"--accelerator_type={found[0]}: give this slice's --topology instead")
                 # As near a square or a cube as powers of two come, the longer sides last.
                 sides = [1 << (int(math.log2(chips)) + axis) // axes for axis in range(axes)]
-                return found[
-                    0
-                ], f"{generation}:{'x'.join(map(str, [2, 2, 1] if sides == [1, 2, 2] else sides))}"
+                sides = [2, 2, 1] if sides == [1, 2, 2] else sides
+                return found[0], f"{generation}:{'x'.join(map(str, sides))}"
         if self.topology is not None:
             raise RequestError(
                 f"--topology={self.topology}: give one like v4:2x2x1, v5e:4x4, v5p:2x2x2 or v6e:2x4"
@@ -61,46 +83,62 @@ class CompileSettings:
         raise RequestError(f"--accelerator_type={self.accelerator_type}: the known types are {known}")
 
 
-def compile_job(settings: CompileSettings) -> str:
+def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -> str:
     """The report. Call it before JAX starts a backend, since it keeps the process off any real TPU."""
     accelerator_type, topology = settings.named_slice()
     devices = _describe_slice(accelerator_type, topology)
-
-    from jaxenc.models import backend
-
-    precision = "exact" if settings.precision == "exact" else "fast"
-    tokenizer = load_tokenizer(settings.model, settings.pixel_range, precision, config=settings.model_config)
-    if tokenizer.autoencoder is None:
+    encoding, encoders = settings.encoding().load(log, text_weights=False)
+    keys = [key for key in _steps(settings, encoding, encoders, log) if encoders[key.encoder].runs_on_device]
+    if not keys:
         raise RequestError(
             f"--model={settings.model} runs nothing on a device, so there is nothing to compile"
         )
-    height, width = parse_resolution(settings.resolution or str(tokenizer.resolution))
-    if height % tokenizer.stride or width % tokenizer.stride:
-        raise RequestError(
-            f"--resolution={height}x{width}: {tokenizer.name} needs multiples of {tokenizer.stride}"
-        )
-    default = backend.default_batch_size(
-        tokenizer.autoencoder.architecture, height, width, precision, devices[0]
-    )
-    batch = settings.batch_size or default
+    blocks = [{"slice": f"{accelerator_type} ({topology}), {len(devices)} x {devices[0].device_kind}"}]
+    blocks += (_report(encoders, key, devices) for key in keys)
+    return "\n\n".join("\n".join(f"{name:<15}{value}" for name, value in rows.items()) for rows in blocks)
 
-    compiled = _compile(tokenizer, devices, batch, height, width)
-    if compiled is None:
-        smaller = f"--batch_size={min(default, batch // 2)}" if batch > 1 else "a lower --resolution"
+
+def _steps(
+    settings: CompileSettings, encoding: Encoding, encoders: Sequence[Encoder], log: Callable[[str], None]
+) -> list[StepKey]:
+    """Those for the largest samples that the job could meet."""
+    sizes = encoding.geometry.sizes
+    if len(sizes) > _MOST_BUCKETS:
+        sizes = list(dict.fromkeys([max(sizes, key=math.prod), min(sizes), max(sizes)]))
+        log("Only the largest bucket, the widest and the tallest are compiled.")
+    is_clip = settings.frames is not None
+    frames = ([np.broadcast_to(np.uint8(0), (*size, 3))] * (settings.frames or 1) for size in sizes)
+    sample = CutSample(
+        [Picture("image", [each], False, is_clip) for each in frames], lambda _: _LONG_TEXT, []
+    )
+    items = ((n, task.items[0]) for n, encoder in enumerate(encoders) for task in encoder.prepare(sample))
+    return list(dict.fromkeys(StepKey(n, ItemType(item.shape, item.dtype.name)) for n, item in items))
+
+
+def _report(encoders: Sequence[Encoder], key: StepKey, devices: list[Any]) -> dict[str, str]:
+    from jaxenc.models.backend import device_memory
+    from jaxenc.pipeline.step import batch_size_for, reserved_bytes
+
+    encoder, chip = encoders[key.encoder], devices[0].device_kind
+    batch, capacity = batch_size_for(encoders, key, devices[0]), device_memory(devices[0])
+    compiled = _compile(encoder, key.item, batch, devices)
+    if compiled is not None:
+        item_bytes = math.prod(key.item.shape) * np.dtype(key.item.dtype).itemsize
+        memory = _Memory.of(compiled.memory_analysis(), batch * item_bytes, reserved_bytes(encoders, key))
+    if compiled is None or memory.total > (capacity or math.inf):
+        smaller = f"--batch_size={batch // 2}" if batch > 1 else "a lower --resolution"
         raise RequestError(
-            f"a batch of {batch} doesn't fit in a {devices[0].device_kind}'s memory; try {smaller}"
+            f"{encoder.name}: a batch of {batch} doesn't fit in a {chip}'s memory; try {smaller}"
         )
-    program, memory = compiled.as_text(), compiled.memory_analysis()
+    program = compiled.as_text()
     megacycles = estimated_cycles(program) / batch / 1e6
-    rows = {
-        "slice": f"{accelerator_type} ({topology}), {len(devices)} x {devices[0].device_kind}",
-        "model": f"{tokenizer.name} at {height}x{width}, {precision}",
-        "batch size": f"{batch} a device (the default is {default})",
-        **_memory_rows(memory, batch, height * width * 3, backend.device_memory(devices[0])),
-        "estimate": f"{megacycles:.3f} Mcycles an image (the compiler's; not a timing)",
+    return {
+        "encoder": encoder.summary,
+        "batch size": f"{batch} a device, each {key.item.dtype} {list(key.item.shape)}",
+        **memory.rows(batch, capacity),
+        "estimate": f"{megacycles:.3f} Mcycles each (the compiler's; not a timing)",
         "collectives": ", ".join(collectives(program)) or "none",
     }
-    return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
 
 def _describe_slice(accelerator_type: str, topology: str) -> list[Any]:
@@ -127,49 +165,52 @@ def _describe_slice(accelerator_type: str, topology: str) -> list[Any]:
         raise RequestError(f"libtpu can't describe {topology}: {describe(error)}") from None
 
 
-def _compile(tokenizer: Tokenizer, devices: list[Any], batch: int, height: int, width: int) -> Any:
+def _compile(encoder: Encoder, item: ItemType, batch: int, devices: list[Any]) -> Any:
     """The step as a job runs it, or None if it doesn't fit in memory."""
     import jax
-    from jax.sharding import Mesh, NamedSharding
-    from jax.sharding import PartitionSpec as P
 
-    from jaxenc.models import backend, steps
+    from jaxenc.pipeline.step import compile_step
 
-    assert tokenizer.autoencoder is not None
-    mesh = Mesh(devices, ["data"])
-    encode, params = steps.encode_step(
-        tokenizer.autoencoder, tokenizer.pixel_range, tokenizer.precision, "tpu"
-    )
-    everywhere, by_image = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), params)
-    images = jax.ShapeDtypeStruct((batch * len(devices), height, width, 3), "uint8", sharding=by_image)
-    step = jax.shard_map(encode, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False)
     try:
-        return (
-            jax.jit(step, compiler_options=backend.compiler_options(devices[0]))
-            .lower(shapes, images)
-            .compile()
-        )
+        return compile_step(encoder.step(item, "tpu"), item, batch, devices)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             return None
         raise
 
 
-def _memory_rows(memory: Any, batch: int, image_bytes: int, capacity: int | None) -> dict[str, str]:
-    fixed = memory.argument_size_in_bytes - batch * image_bytes + memory.generated_code_size_in_bytes
-    growing = memory.temp_size_in_bytes + memory.output_size_in_bytes + batch * image_bytes
-    total = (
-        f"{(fixed + growing) / 1e9:.2f} GB a device, {memory.temp_size_in_bytes / 1e9:.2f} of it temporary"
-    )
-    if capacity is None:
-        return {"memory": total}
-    largest = (capacity - fixed) * batch // growing
-    largest -= largest % 8 if largest > 8 else 0  # The compiler pads a batch to a multiple of 8.
-    return {
-        "memory": f"{total}; there are {capacity / 1e9:.1f}",
-        "largest batch": f"about {max(batch, largest)} (in proportion to this one; compile it to be sure)",
-    }
+class _Memory(NamedTuple):
+    """Bytes on one device."""
+
+    fixed: int
+    """The program, and the weights of all the job's encoders."""
+    growing: int
+    """What grows with the batch."""
+    temporary: int
+
+    @classmethod
+    def of(cls, analysis: Any, batch_bytes: int, reserved: int) -> "_Memory":
+        fixed = (
+            analysis.argument_size_in_bytes - batch_bytes + analysis.generated_code_size_in_bytes + reserved
+        )
+        growing = analysis.temp_size_in_bytes + analysis.output_size_in_bytes + batch_bytes
+        return cls(fixed, growing, analysis.temp_size_in_bytes)
+
+    @property
+    def total(self) -> int:
+        return self.fixed + self.growing
+
+    def rows(self, batch: int, capacity: int | None) -> dict[str, str]:
+        total = f"{self.total / 1e9:.2f} GB a device, {self.temporary / 1e9:.2f} of it temporary"
+        if capacity is None:
+            return {"memory": total}
+        largest = (capacity - self.fixed) * batch // self.growing
+        if largest > 8:  # The compiler pads a batch to a multiple of 8.
+            largest -= largest % 8
+        return {
+            "memory": f"{total}; there are {capacity / 1e9:.1f}",
+            "largest batch": f"about {max(batch, largest)} (in proportion; compile it to be sure)",
+        }
 
 
 def estimated_cycles(program: str) -> int:

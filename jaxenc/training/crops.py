@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from jaxenc.errors import RequestError
-from jaxenc.job.pictures import Pictures
+from jaxenc.training.pictures import Pictures
 
 _HELD_OUT_CROPS = 64
 _ATTEMPTS = 200

@@ -15,6 +15,7 @@ import safetensors.numpy
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.weights import export_weights
+from jaxenc.options import differences
 from jaxenc.training.fitting import State
 
 _RECORD = "training.json"
@@ -65,12 +66,8 @@ class RunFolder:
             raise RequestError(
                 f"{path} is not the record of a jaxenc run. Choose another --output."
             ) from error
-        changes = [
-            f"{name} was {recorded[name]} and is now {value}"
-            for name, value in wanted.items()
-            if recorded.get(name, value) != value
-        ]
-        if changes:
+        shared = [name for name in wanted if name in recorded]
+        if changes := differences(*({name: side[name] for name in shared} for side in (recorded, wanted))):
             raise RequestError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. Restore them to resume,"
                 " or choose another --output; --model can start from this run's weights."

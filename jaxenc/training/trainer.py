@@ -10,15 +10,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.job.pictures import open_pictures
 from jaxenc.job.signals import noting_stop
 from jaxenc.models.families.ldm.autoencoder import Autoencoder
+from jaxenc.models.families.ldm.training import trainable_model
 from jaxenc.models.steps import PixelRange
 from jaxenc.models.tokenizer import load_tokenizer
 from jaxenc.training.crops import Crops
 from jaxenc.training.fitting import Fitter
 from jaxenc.training.folder import RunFolder
 from jaxenc.training.initial import initial_model
+from jaxenc.training.pictures import open_pictures
 from jaxenc.training.settings import TrainSettings
 
 _DECIDING = ("resolution", "resize", "held_out", "steps", "batch_size", "commitment", "seed")
@@ -64,10 +65,7 @@ def _starting_point(settings: TrainSettings) -> tuple[Autoencoder, PixelRange, s
     if settings.model is None:
         return initial_model(settings.architecture(), settings.seed), settings.pixel_range or "signed", "new"
     start = load_tokenizer(settings.model, settings.pixel_range, config=settings.model_config)
-    kind = start.autoencoder.architecture.quantizer if start.autoencoder else start.kind
-    if start.autoencoder is None or kind != "vq":
-        raise RequestError(f"{start.name} is a {kind} model, and the trainer fits only plain VQ codebooks.")
-    return start.autoencoder, start.pixel_range, start.weights_hash
+    return trainable_model(start), start.pixel_range, start.weights_hash
 
 
 def _fit(

@@ -1,7 +1,9 @@
 """Resizing, cropping and flipping. Sizes and centre crops are rounded as torchvision rounds them."""
 
 import dataclasses
+import functools
 import hashlib
+import math
 import re
 import struct
 from typing import Literal, NamedTuple
@@ -11,14 +13,15 @@ from PIL import Image
 
 from jaxenc.errors import RequestError, SampleError
 from jaxenc.options import option
+from jaxenc.transforms import buckets
 
 _MAX_WHOLE_RESIZE = 1 << 25  # Pixels. A thin strip scaled up by its short side can be enormous.
 
 
-def parse_resolution(text: str) -> tuple[int, int]:
+def parse_resolution(text: str, flag: str = "resolution") -> tuple[int, int]:
     found = re.fullmatch(r"([1-9]\d{0,4})(?:\s*[xX\u00d7]\s*([1-9]\d{0,4}))?", text.strip())
     if not found:
-        raise RequestError(f"--resolution={text}: give N or HxW, such as 256 or 256x384")
+        raise RequestError(f"--{flag}={text}: give N or HxW, such as 256 or 256x384")
     return int(found[1]), int(found[2] or found[1])
 
 
@@ -46,7 +49,9 @@ class Geometry:
     resize_filter: Literal["lanczos", "bicubic", "bilinear", "box", "nearest"] = option(
         "lanczos", "The filter that resizes pictures. Masks always use nearest."
     )
-    crop: Literal["center", "random", "squash"] = option("center", "`squash` keeps all and distorts it.")
+    crop: Literal["center", "random", "squash", "adm"] = option(
+        "center", "`squash` keeps all and distorts it. `adm` is the centre crop of ADM, DiT and REPA."
+    )
     flip: bool = option(False, "Mirror half of the samples, at random.")
     views: Literal["one", "mirror", "ten_crop"] = option(
         "one", "Encode several views: the crop and its mirror, or four corners and the centre of both."
@@ -54,6 +59,12 @@ class Geometry:
     reduced_decode: bool = option(
         False, "Decode large JPEGs at a reduced size. Faster, and the pixels differ a little."
     )
+    buckets: tuple[str, ...] = option(
+        (),
+        "HxW,HxW,...: each sample gets the size nearest its aspect ratio. `auto` fits --resolution's area.",
+    )
+    no_upscale: bool = option(False, "Never enlarge a picture: give it a smaller bucket, or else skip it.")
+    record_geometry: bool = option(False, "Add original_size, crop_top_left and flipped. Buckets imply it.")
 
     def __post_init__(self) -> None:
         if self.resize is not None and not re.fullmatch(r"none|[1-9]\d{0,4}", self.resize):
@@ -67,18 +78,71 @@ class Geometry:
         size = self.resolution and parse_resolution(self.resolution)
         if size and self.resize not in (None, "none") and int(self.resize) < min(size):
             raise RequestError(f"--resize={self.resize} is smaller than the crop, {self.resolution}")
+        if self.buckets and (self.resize is not None or self.crop == "adm"):
+            raise RequestError(
+                "--buckets resizes each picture to cover its bucket: no --resize or --crop=adm"
+            )
+        if self.crop == "adm" and (
+            self.resize
+            or self.reduced_decode
+            or self.resize_filter != "lanczos"
+            or (size and size[0] != size[1])
+        ):
+            raise RequestError(
+                "--crop=adm makes squares by its own steps, so it takes a square --resolution, and no "
+                "--resize, --resize_filter or --reduced_decode"
+            )
+        if self.buckets != ("auto",):
+            for bucket in self.buckets:
+                parse_resolution(bucket, "buckets")
+        elif size and not self._tiers[0]:
+            raise RequestError(f"--buckets=auto needs a --resolution of at least 16, not {self.resolution}")
 
     def resolved(self, default_side: int) -> "Geometry":
         """With the resolution as HxW, so that equal requests compare equal."""
+        if self.buckets not in ((), ("auto",)):
+            sizes = dict.fromkeys("{}x{}".format(*parse_resolution(bucket)) for bucket in self.buckets)
+            return dataclasses.replace(self, resolution=None, buckets=tuple(sizes), record_geometry=True)
         height, width = parse_resolution(self.resolution or str(default_side))
         resize = None if height == width and self.resize == str(height) else self.resize
-        return dataclasses.replace(self, resolution=f"{height}x{width}", resize=resize)
+        return dataclasses.replace(
+            self,
+            resolution=f"{height}x{width}",
+            resize=resize,
+            record_geometry=self.record_geometry or bool(self.buckets),
+        )
 
-    @property
+    @functools.cached_property
     def size(self) -> tuple[int, int]:
         """Height and width."""
-        height, _, width = str(self.resolution).partition("x")
-        return int(height), int(width or height)
+        return parse_resolution(str(self.resolution))
+
+    @functools.cached_property
+    def _tiers(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        if self.buckets == ("auto",):
+            return buckets.automatic(math.prod(self.size), with_smaller=self.no_upscale)
+        return (tuple(map(parse_resolution, self.buckets)) or (self.size,),)
+
+    @functools.cached_property
+    def sizes(self) -> list[tuple[int, int]]:
+        """Every height and width that a picture may be cut to: the buckets, or the one resolution."""
+        return list(dict.fromkeys(size for tier in self._tiers for size in tier))
+
+    @functools.cached_property
+    def _by_bucket(self) -> dict[tuple[int, int], tuple[int, "Geometry"]]:
+        return {
+            size: (number, dataclasses.replace(self, resolution="{}x{}".format(*size), buckets=()))
+            for number, size in enumerate(self.sizes)
+        }
+
+    def for_picture(self, width: int, height: int) -> tuple[int, "Geometry"]:
+        """The number of the picture's bucket in `sizes`, and the geometry that cuts to that one size."""
+        if self.buckets:
+            if size := buckets.choose(self._tiers, width, height, upscale=not self.no_upscale):
+                return self._by_bucket[size]
+        elif not self.no_upscale or self.scale_needed(width, height) <= 1:
+            return 0, self
+        raise SampleError(f"{height}x{width} pixels would have to be enlarged (--no_upscale)", expected=True)
 
     @property
     def view_shape(self) -> tuple[int, ...]:
@@ -89,6 +153,10 @@ class Geometry:
         rows, columns = self.size
         if self.crop == "squash":
             return columns, rows
+        if self.crop == "adm":
+            width, height = [(width, height), *_halvings(int(width), int(height), rows)][-1]
+            scale = rows / min(width, height)
+            return round(width * scale), round(height * scale)
         if self.resize == "none":
             return int(width), int(height)
         by_width = width <= height if self.resize else width * rows <= height * columns
@@ -113,7 +181,13 @@ class Geometry:
             raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")
         resample = Image.Resampling["NEAREST" if mask else self.resize_filter.upper()]
         whole = (width, height)
-        if width * height < _MAX_WHOLE_RESIZE and _needs_whole(image.size, whole, (columns, rows), resample):
+        if self.crop == "adm" and not mask:
+            for half in _halvings(*image.size, rows):
+                image = image.resize(half, Image.Resampling.BOX)
+            resample, extent = Image.Resampling.BICUBIC, image.size
+        if width * height < _MAX_WHOLE_RESIZE and (
+            self.crop == "adm" or _needs_whole(image.size, whole, (columns, rows), resample)
+        ):
             image, extent = image.resize(whole, resample, (0, 0, extent[0], extent[1])), whole
         views = []
         for top, left, mirrored in self._windows(height - rows, width - columns, draw):
@@ -128,16 +202,32 @@ class Geometry:
             views.append(np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else view))
         return views
 
+    def windows(self, extent: tuple[float, float], draw: Draw) -> list[tuple[int, int, bool]]:
+        """Each view's top and left in the resized picture, and whether the crop is then mirrored."""
+        (width, height), (rows, columns) = self.resized(*extent), self.size
+        return self._windows(height - rows, width - columns, draw)
+
     def _windows(self, down: int, across: int, draw: Draw) -> list[tuple[int, int, bool]]:
         """Each view's top, left and mirroring, given how far a crop can move."""
         top, left = round(down / 2), round(across / 2)
         if self.crop == "random":
             top, left = int(draw.top * (down + 1)), int(draw.left * (across + 1))
+        elif self.crop == "adm":
+            top, left = down // 2, across // 2
         flip = self.flip and draw.flip
         if self.views != "ten_crop":
             return [(top, left, flip), (top, left, not flip)][: 2 if self.views == "mirror" else 1]
         five = [(0, 0), (0, across), (down, 0), (down, across), (top, left)]
         return [(y, across - x if mirror else x, mirror) for mirror in (flip, not flip) for y, x in five]
+
+
+def _halvings(width: int, height: int, side: int) -> list[tuple[int, int]]:
+    """The sizes through which ADM halves a picture, while its short side is at least twice `side`."""
+    sizes = []
+    while min(width, height) >= 2 * side:
+        width, height = width // 2, height // 2
+        sizes.append((width, height))
+    return sizes
 
 
 def _needs_whole(

@@ -6,7 +6,7 @@ A comparison with a null is false, whatever its operator; only `== null` and `!=
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,6 +43,10 @@ class Condition:
     def holds(self, lookup: Lookup) -> bool:
         """Raises Incomparable, or whatever `lookup` does."""
         return _holds(self.tree, lookup)
+
+    def may_hold(self, lookup: Lookup, unknown: Collection[str]) -> bool:
+        """False if it fails whatever the `unknown` names turn out to be."""
+        return _outcome(self.tree, lookup, unknown) is not False
 
 
 def parse(text: str) -> Condition:
@@ -124,6 +128,25 @@ class _Parser:
         if kind == "name":
             self.names.add(value)
         return (kind, value)
+
+
+def _outcome(node: Node, lookup: Lookup, unknown: Collection[str]) -> bool | None:
+    """None where it depends on an unknown name."""
+    kind, *parts = node
+    if kind in ("and", "or"):
+        deciding, undecided = kind == "or", False
+        for part in parts:
+            outcome = _outcome(part, lookup, unknown)
+            if outcome is deciding:
+                return deciding
+            undecided = undecided or outcome is None
+        return None if undecided else not deciding
+    if kind == "not":
+        outcome = _outcome(parts[0], lookup, unknown)
+        return None if outcome is None else not outcome
+    if any(source == "name" and value in unknown for source, value in parts):
+        return None
+    return _holds(node, lookup)
 
 
 def _holds(node: Node, lookup: Lookup) -> bool:

@@ -1,4 +1,5 @@
 import random
+import types
 
 import jax
 import numpy as np
@@ -6,45 +7,85 @@ import pytest
 from making import column, noise, write_shards
 
 import jaxenc
-from jaxenc.job.batching import Batcher, Result
-from jaxenc.job.lane import Chunk, Ending
+from jaxenc.models.encoder import ItemType
+from jaxenc.pipeline import step
+from jaxenc.pipeline.batching import Batcher, Result
+from jaxenc.pipeline.chunks import Chunk, StepKey
+from jaxenc.pipeline.read import UnitEnd
 
 
 class LazyStep:
     """Reads its batch as late as a device might."""
 
     def __init__(self, size):
-        self.shape, self.submitted = (size, 1, 1, 3), 0
+        self.size, self.submitted = size, 0
 
     def submit(self, batch):
         self.submitted += 1
         return batch
 
     def collect(self, batch):
-        return Result(batch + 1, np.ones(len(batch), bool))
+        return Result([batch + 1], np.ones(len(batch), bool))
 
 
+def key(width, encoder=0):
+    return StepKey(encoder, ItemType((width, 3), "uint8"))
+
+
+def batcher(steps, *, repeat=False):
+    return Batcher([types.SimpleNamespace(runs_on_device=True, items_repeat=repeat)] * 2, steps.__getitem__)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_frame_comes_back_to_its_chunk_and_only_the_last_batch_is_padded(seed):
+def test_every_item_comes_back_to_its_chunk_in_order(seed, repeat):
     rng = random.Random(seed)
-    sizes = [rng.choice([0, 1, 2, 7, 30]) for _ in range(rng.randint(0, 25))]
-    chunks = [Chunk(i, frames=noise(i, size, 1)[:, None] if size else None) for i, size in enumerate(sizes)]
-    step = LazyStep(rng.randint(1, 9))
-    encoded = list(Batcher(step).encode(chunks))
-    assert [one.chunk.unit for one in encoded] == list(range(len(sizes)))
-    np.testing.assert_equal(
-        [one.codes for one in encoded], [c.frames if c.frames is None else c.frames + 1 for c in chunks]
-    )
-    assert step.submitted == -(-sum(sizes) // step.shape[0])
+    steps = {key(width, width % 2): LazyStep(rng.randint(1, 9)) for width in range(1, 2 + seed % 4)}
+    chunks = [
+        Chunk(
+            i,
+            items={
+                k: noise(i % 5, n, k.item.shape[0]) for k in steps if (n := rng.choice([0, 0, 1, 2, 7, 30]))
+            },
+        )
+        for i in range(rng.randint(0, 25))
+    ]
+    encoded = list(batcher(steps, repeat=repeat).encode(chunks))
+    assert [one.chunk.unit for one in encoded] == list(range(len(chunks)))
+    for one, chunk in zip(encoded, chunks, strict=True):
+        got = {k: result.outputs[0] for k, result in one.results.items()}
+        np.testing.assert_equal(got, {k: items + 1 for k, items in chunk.items.items()})
+    if len(steps) == 1 and not repeat:  # Only the last batch is padded.
+        (only,) = steps.values()
+        assert only.submitted == -(
+            -sum(len(items) for c in chunks for items in c.items.values()) // only.size
+        )
+
+
+def test_equal_items_are_computed_once():
+    steps = {key(1): LazyStep(2)}
+    chunks = [Chunk(i, items={key(1): noise(0, 2, 1)}) for i in range(50)]
+    assert (len(list(batcher(steps, repeat=True).encode(chunks))), steps[key(1)].submitted) == (50, 1)
 
 
 def test_a_finished_unit_does_not_wait_for_a_stalled_input():
     def chunks():
-        yield Chunk(0, frames=noise(0, 1, 1)[:, None], ending=Ending("x"))
+        yield Chunk(0, items={key(1): noise(0, 1, 1)}, end=UnitEnd("x"))
         yield None
         pytest.fail("it waited")
 
-    assert next(Batcher(LazyStep(8)).encode(chunks())).chunk.unit == 0
+    assert next(batcher({key(1): LazyStep(8)}).encode(chunks())).chunk.unit == 0
+
+
+@pytest.mark.parametrize(("record_bytes", "most"), [(0, 40), (20 << 20, 2)])
+def test_a_rare_shape_holds_the_rest_back_for_few_batches_and_few_bytes(record_bytes, most):
+    def chunks():
+        yield Chunk(0, items={key(2): noise(0, 1, 2)})
+        for number in range(most):
+            yield Chunk(number, items={key(1): noise(0, 4, 1)}, record_bytes=record_bytes)
+        pytest.fail("it waited")
+
+    assert key(2) in next(batcher({key(1): LazyStep(8), key(2): LazyStep(8)}).encode(chunks())).results
 
 
 def test_a_job_compiles_once_and_stores_what_the_tokenizer_gives(encode, caplog):
@@ -70,12 +111,10 @@ def test_loader_processes_give_the_shards_that_threads_do(pixels):
 
 
 def test_running_out_of_memory_names_a_batch_size(pixels, monkeypatch):
-    from jaxenc.job import mesh
-
     def exhausted(_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(mesh, "_local_part", exhausted)
+    monkeypatch.setattr(step, "_local_part", exhausted)
     assert "try --batch_size=4" in pixels(write_shards(1, 1), "--model=tiny", "--batch_size=8", exit=1)
 
 
@@ -90,12 +129,15 @@ def test_the_summary_and_the_profile(pixels):
 
 
 def test_large_images_get_only_the_cpu_devices_that_memory_allows(monkeypatch):
-    from jaxenc.job.mesh import MeshStep
-    from jaxenc.models import backend
+    from jaxenc.models.picture_encoder import PictureEncoder
 
     tokenizer, images = jaxenc.load_tokenizer("tiny"), np.stack([noise(0, 32, 32)])
-    assert len(backend.usable_devices(tokenizer.autoencoder.architecture, 32, 32)) == 2
-    monkeypatch.setattr(backend, "_host_memory", lambda: 300_000)
-    step = MeshStep(tokenizer, (32, 32), "uint16", 1, pod=False)
-    assert step.shape == images.shape
-    np.testing.assert_array_equal(step.collect(step.submit(images)).codes, tokenizer.encode(images))
+    encoder = PictureEncoder(tokenizer, [(32, 32)], batch_size=1)
+    only = StepKey(0, encoder.expected_items[0])
+    assert step.Devices([encoder]).step(only).size == 2
+    monkeypatch.setattr(step, "host_memory", lambda: 300_000)
+    compiled = step.Devices([encoder]).step(only)
+    assert compiled.size == 1
+    np.testing.assert_array_equal(
+        compiled.collect(compiled.submit(images)).outputs[0], tokenizer.encode(images)
+    )

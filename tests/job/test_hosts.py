@@ -20,11 +20,20 @@ def clean(tmp_path_factory):
     return job, folder / "clean"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["host", "pod"])
 def test_killed_and_resumed_on_other_host_counts(clean, tmp_path, mesh):
     job, wanted = clean
     assert soak.play_round(job, tmp_path / "out", mesh, random.Random(mesh))
     assert soak.published(tmp_path / "out") == soak.published(wanted)
+
+
+@pytest.mark.slow
+def test_a_pod_with_buckets_is_killed_and_resumed(clean, tmp_path):
+    job = [*clean[0], "--buckets=32x32,24x40,40x24"]
+    assert soak.exit_codes([soak.start([*job, f"--output={tmp_path}/clean"], tmp_path / "log")]) == [0]
+    assert soak.play_round(job, tmp_path / "out", "pod", random.Random(0))
+    assert soak.published(tmp_path / "out") == soak.published(tmp_path / "clean")
 
 
 def test_one_and_four_devices_give_the_same_records(clean, tmp_path):

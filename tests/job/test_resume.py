@@ -10,13 +10,17 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import soak
-from making import captioned, png, shard_bytes, tar_bytes, write, write_shards
+from making import captioned, png, saved, shard_bytes, tar_bytes, write, write_shards
 
 import jaxenc
-from jaxenc.job import receipts
+from jaxenc.job import checkpoints, receipts
+from jaxenc.job.plan import read_plan
+from jaxenc.models.encoder import Step
+from jaxenc.models.picture_encoder import PictureEncoder
 from jaxenc.storage.store import Store
 
 FILE_CALLS = ("fsync", "link", "replace", "rename")
@@ -70,6 +74,7 @@ def killed_at(step, arguments):
     os._exit(main(arguments))
 
 
+@pytest.mark.slow
 def test_sigkill_at_each_step_of_publishing(job, cli, tmp_path):
     arguments, clean = job
     context = multiprocessing.get_context("forkserver")
@@ -225,7 +230,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(pixels, cli):
 def test_orbax_restores_the_progress_and_resuming_reads_no_receipt_that_it_holds(pixels, monkeypatch):
     import orbax.checkpoint as ocp
 
-    spec = write_shards(4, 1)
+    spec, restored, restore = write_shards(4, 1), [], ocp.CheckpointManager.restore
     pixels(spec, "--worker_index=0", "--worker_count=2")
     (folder,) = Path("out/jaxenc-progress/checkpoints").absolute().iterdir()
     with ocp.CheckpointManager(
@@ -233,7 +238,12 @@ def test_orbax_restores_the_progress_and_resuming_reads_no_receipt_that_it_holds
     ) as manager:
         assert manager.restore(manager.latest_step())["progress"]["totals"]["written"] == 2
     monkeypatch.setattr(receipts, "read_receipt", lambda *_: pytest.fail("read a receipt"))
+    monkeypatch.setattr(checkpoints, "peek", lambda *_: pytest.fail("passed Orbax by"))
+    monkeypatch.setattr(
+        ocp.CheckpointManager, "restore", lambda *a, **k: restored.append(1) or restore(*a, **k)
+    )
     assert "4 written" in pixels(spec)
+    assert restored
 
 
 def test_damaged_checkpoints_and_receipts_cost_only_time(pixels):
@@ -247,14 +257,17 @@ def test_damaged_checkpoints_and_receipts_cost_only_time(pixels):
 
 
 @pytest.mark.parametrize("first_was_killed", [False, True])
-def test_a_leftover_worker_cannot_replace_a_published_shard(tmp_path, first_was_killed, monkeypatch):
-    store = Store(tmp_path / "out")
+def test_a_leftover_worker_cannot_replace_a_published_shard(pixels, first_was_killed, monkeypatch):
+    pixels(write_shards(2, 1), "--worker_index=1", "--worker_count=2")
+    store = Store("out")
+    plan = read_plan(store)
+    shard = plan.shard_name(0)
 
     def publish(content):
         with store.stage() as staged:
             Path(staged.path).write_bytes(content)
             receipt = receipts.Receipt(0, "x", 0, len(content), 0, 0, 0, "", None, None, None, 0, "{}", "{}")
-            return receipts.publish(store, "shard", staged.path, None, receipt)
+            return receipts.publish(store, plan, receipt, staged.path)
 
     with monkeypatch.context() as patch:
         if first_was_killed:  # Between its shard and its receipt.
@@ -262,22 +275,17 @@ def test_a_leftover_worker_cannot_replace_a_published_shard(tmp_path, first_was_
         with pytest.raises(SystemExit) if first_was_killed else patch.context():
             publish(b"first")
     standing = publish(b"the leftover's")
-    assert (store.read("shard"), standing.written, standing.xxh128) == (b"first", 5, store.checksum("shard"))
-    assert receipts.read_receipt(store, 0) == standing
+    assert (store.read(shard), standing.written, standing.xxh128) == (b"first", 5, store.checksum(shard))
+    assert receipts.read_receipt(store, plan, 0) == standing
 
 
 def test_non_finite_values_are_never_written(pixels, status, monkeypatch):
-    from jaxenc.job import mesh
+    def overflowing(encoder, *args):
+        function, params = original(encoder, *args)
+        return Step(lambda params, images: (function(params, images)[0], images.max((1, 2, 3)) > 0), params)
 
-    def overflowing(*args):
-        encode, params = original(*args)
-        return lambda params, images: (encode(params, images)[0], images.max((1, 2, 3)) > 0), params
-
-    original = mesh.encode_step
-    monkeypatch.setattr(mesh, "encode_step", overflowing)
-    import numpy as np
-    from making import saved
-
+    original = PictureEncoder.step
+    monkeypatch.setattr(PictureEncoder, "step", overflowing)
     write({"d/a.png": png(0), "d/b.png": saved(np.zeros((16, 16, 3), np.uint8)), "d/c.png": png(1)})
     pixels("d", "--model=tiny")
     assert [record["key"] for record in jaxenc.open_dataset("out")] == ["a", "c"]

@@ -80,7 +80,7 @@ def test_the_largest_batch_is_what_memory_leaves_after_the_weights():
         temp_size_in_bytes=32 * (10**8 - 1000),
         output_size_in_bytes=0,
     )
-    rows = compiling._memory_rows(memory, 32, 1000, 16 * 10**9)
+    rows = compiling._Memory.of(memory, 32 * 1000, 0).rows(32, 16 * 10**9)
     assert rows["memory"].startswith("4.20 GB") and rows["largest batch"].startswith("about 144 ")
 
 
@@ -94,8 +94,14 @@ def compile_tiny(cli, monkeypatch):
 
 def test_the_step_compiles_for_a_mesh_without_collectives(compile_tiny):
     report = compile_tiny("--resolution=32x48", "--batch_size=3").out
-    assert "tiny at 32x48, fast" in report and "3 a device" in report
+    assert "tiny at 32x48" in report and "fast precision" in report and "3 a device" in report
     assert report.split()[-2:] == ["collectives", "none"]
+
+
+def test_buckets_compile_one_step_each_or_else_the_extremes(compile_tiny):
+    report = compile_tiny("--buckets=16x32,32x16").out
+    assert "uint8 [16, 32, 3]" in report and "uint8 [32, 16, 3]" in report
+    assert compile_tiny("--buckets=8x8,8x16,8x32,16x8,32x8,16x24").out.count("batch size") == 3
 
 
 def test_what_cannot_be_compiled_is_explained(compile_tiny, monkeypatch):

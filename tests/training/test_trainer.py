@@ -106,7 +106,7 @@ def test_a_moved_run_is_finished_and_a_changed_one_refused(finished, tmp_path):
     assert "Step" not in run(settings_for(output, photos))
     assert load_tokenizer(output).weights_hash == load_tokenizer(finished[0]).weights_hash
     before = files_of(output)
-    with pytest.raises(RequestError, match="steps was 60 and is now 90; seed was 0 and is now 1"):
+    with pytest.raises(RequestError, match="--steps was 60, and is now 90; --seed was 0, and is now 1"):
         run(settings_for(output, steps=90, seed=1))
     Image.new("RGB", (64, 64)).save(photos / "cat.jpg")
     with pytest.raises(RequestError, match="input was 4 pictures"):

@@ -11,19 +11,18 @@ from PIL import Image
 
 from jaxenc.errors import SampleError, UnitError
 from jaxenc.format import shards
-from jaxenc.job.meter import Meter
 from jaxenc.job.plan import read_plan
 from jaxenc.job.runner import run_job
 from jaxenc.job.settings import ConvertSettings
 from jaxenc.job.status import read_dataset
 from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.meter import Meter
 from jaxenc.sources.sample import Sample
 from jaxenc.storage.store import Store
 from jaxenc.transforms import image, slots, video
 from jaxenc.transforms.geometry import Draw, Geometry
 
 _CACHE_PIXELS = 1 << 27
-_CLIP_FRAMES = video.Clips(frames=1)
 
 
 class _Quiet:
@@ -89,9 +88,7 @@ class Pictures:
         data: Any = slots.content(sample, slot)
         if not slots.is_clip(data, slot):
             return image.decode_picture(data, image.Decoding(), [])[0]
-        frames = list(video.decode_frames(data, _CLIP_FRAMES, image.Decoding.max_pixels))
-        _CLIP_FRAMES.padding(len(frames))
-        return frames[0]
+        return video.first_frame(data, image.Decoding.max_pixels)
 
 
 @functools.cache

@@ -1,0 +1,39 @@
+"""Arrays that a dataset holds once, beside its shards, such as the empty caption's embedding."""
+
+import io
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxenc.format import index
+from jaxenc.format.manifest import PROGRESS
+from jaxenc.job import sealed
+from jaxenc.job.plan import Plan
+from jaxenc.storage.store import Store, checksum
+
+FOLDER = "constants"
+_RECEIPT = f"{PROGRESS}/constants.json"
+
+Listing = dict[str, dict[str, str]]
+"""By field, the `file` and its `xxh128`."""
+
+
+def read_constants(store: Store, plan: Plan) -> Listing | None:
+    """None unless they are this job's, and all there and sound."""
+    document = sealed.parse(store.read(_RECEIPT), mark="plan")
+    if not document or document.get("plan") != plan.id:
+        return None
+    listing: Listing = document["constants"]
+    found = ((store.read(entry["file"]), entry["xxh128"]) for entry in listing.values())
+    return listing if all(checksum(io.BytesIO(data or b"")) == stated for data, stated in found) else None
+
+
+def write_constants(store: Store, plan: Plan, arrays: Mapping[str, np.ndarray]) -> None:
+    listing = {}
+    for number, (name, array) in enumerate(arrays.items()):
+        data = index.to_bytes(array)
+        xxh128 = checksum(io.BytesIO(data))
+        listing[name] = {"file": f"{FOLDER}/{number}-{xxh128[:8]}.npy", "xxh128": xxh128}
+        store.write(listing[name]["file"], data)
+    if read_constants(store, plan) is None:  # Or another worker's, which may differ by rounding, stand.
+        store.write_json(_RECEIPT, sealed.seal({"plan": plan.id, "constants": listing}))

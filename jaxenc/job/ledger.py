@@ -1,0 +1,87 @@
+"""Turns what the writer finishes into receipts, and what it gives up into messages."""
+
+import contextlib
+import importlib.metadata
+import json
+import time
+from collections.abc import Callable
+
+from jaxenc.errors import StorageError
+from jaxenc.format import index
+from jaxenc.format.notes import Note
+from jaxenc.job import receipts
+from jaxenc.job.plan import Plan
+from jaxenc.job.progress import Progress
+from jaxenc.pipeline.meter import Failure, Meter
+from jaxenc.pipeline.read import UnitEnd
+from jaxenc.pipeline.shard import OpenShard
+from jaxenc.storage import locations
+from jaxenc.storage.store import Store
+from jaxenc.version import __version__
+
+
+class JobLedger:
+    def __init__(
+        self,
+        store: Store,
+        plan: Plan,
+        progress: Progress,
+        meter: Meter,
+        log: Callable[[str], None],
+        *,
+        device: str | None,
+        retries: int,
+    ) -> None:
+        self._store, self._plan, self._progress, self._meter, self._log = store, plan, progress, meter, log
+        self._retries = 0 if store.is_local else retries
+        libraries = ("jax", "jaxlib", "pillow", "array-record")
+        versions = {name: importlib.metadata.version(name) for name in libraries}
+        self._environment = _compact({"jaxenc": __version__, **versions, "device": device})
+        self._noted: set[str] = set()
+
+    def publish(self, unit: int, shard: OpenShard, end: UnitEnd) -> None:
+        tallies = shard.tallies()
+        if not self._plan.buckets:
+            del tallies["buckets"]
+        receipt = receipts.Receipt(
+            unit=unit,
+            input=end.input,
+            read=end.read,
+            written=shard.written,
+            filtered=shard.filtered,
+            skipped=shard.skipped,
+            bytes=0,
+            xxh128="",
+            skips=None,
+            lost=end.failure and locations.redact(end.failure),
+            stamp=end.stamp,
+            digest=end.digest,
+            fields=_compact(shard.schema()),
+            environment=self._environment,
+            tallies=_compact(tallies),
+        )
+        rows = index.to_bytes(shard.index_rows) if self._plan.job.command == "encode" else None
+        files = (shard.file.path, shard.skips.path if shard.skips else None, rows)
+        for attempt in range(self._retries):
+            with contextlib.suppress(StorageError, OSError):
+                return self._record(receipts.publish(self._store, self._plan, receipt, *files))
+            time.sleep(2**attempt)
+        self._record(receipts.publish(self._store, self._plan, receipt, *files))
+
+    def _record(self, receipt: receipts.Receipt) -> None:
+        self._progress.finished[receipt.unit] = receipt
+        if receipt.lost:
+            self._log(f"warning: kept only what could be read of {receipt.input}: {receipt.lost}")
+
+    def fail(self, failure: Failure) -> None:
+        self._meter.failures.append(failure)
+        self._log(f"{failure.input} failed: {failure.reason}")
+
+    def note(self, note: Note, key: str) -> None:
+        if note.is_warning and note.name not in self._noted:
+            self._noted.add(note.name)
+            self._log(f"warning: {key}: {note.message}")
+
+
+def _compact(document: object) -> str:
+    return json.dumps(document, separators=(",", ":"))

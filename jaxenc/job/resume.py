@@ -1,0 +1,102 @@
+"""Whether finished units still stand: their files are there, and their inputs haven't changed."""
+
+import posixpath
+from collections.abc import Callable
+
+from jaxenc.errors import RequestError
+from jaxenc.format.manifest import MANIFEST
+from jaxenc.job import receipts
+from jaxenc.job.plan import Plan
+from jaxenc.job.progress import Progress, totals
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.read import Reader, Tally
+from jaxenc.sources.base import Input
+from jaxenc.storage.store import Store
+from jaxenc.wording import counted
+
+Log = Callable[[str], None]
+
+
+def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> None:
+    """Has a unit done again if its shard, its skip list or its index was deleted or cut."""
+    listings: dict[str, dict[str, int]] = {}
+
+    def listed_size(name: str) -> int | None:
+        folder, file = posixpath.split(name)
+        if folder not in listings:
+            listings[folder] = store.sizes(folder)
+        return listings[folder].get(file)
+
+    def lacking(receipt: receipts.Receipt, size_of: Callable[[str], int | None]) -> list[str]:
+        sizes = ((name, size, size_of(name)) for name, size in receipt.files(plan).items())
+        return [name for name, size, found in sizes if found is None or size not in (None, found)]
+
+    units = []
+    for unit, receipt in list(progress.finished.items()):
+        if lacking(receipt, listed_size):
+            # A listing may lag, and a checkpoint may hold an older receipt.
+            receipt = progress.finished[unit] = receipts.read_receipt(store, plan, unit) or receipt
+            if names := lacking(receipt, store.size):
+                log(f"{names[0]} is missing or has the wrong size, so its shard is done again.")
+                units.append(unit)
+    if units:
+        progress.reopen(units)
+
+
+def all_listed(store: Store, plan: Plan) -> bool:
+    """Stops at the first folder of receipts with a gap, which for most workers is the first it lists."""
+    folders = receipts.folders_of(range(len(plan.units)))
+    return all(len(receipts.listed_among(store, units)) == len(units) for units in reversed(folders))
+
+
+def is_unusable(counts: dict[str, int]) -> bool:
+    return not counts["written"] and bool(counts["skipped"] or not counts["filtered"])
+
+
+def reopen_unusable(store: Store, plan: Plan, progress: Progress) -> None:
+    """A job that ended with no usable sample starts over, since the cause may have been mended."""
+    if progress.remaining() or totals(progress.finished.values())["written"] or not all_listed(store, plan):
+        return
+    whole = Progress(store, plan).load()
+    if not whole.remaining() and is_unusable(totals(whole.finished.values())):
+        progress.reopen(list(whole.span))
+
+
+def require_unchanged(
+    store: Store, plan: Plan, progress: Progress, inputs: list[Input], reading: InputSettings, log: Log
+) -> None:
+    """Refuses to go on if an input that is already encoded now holds other samples.
+
+    Only inputs whose stamps have changed are read. One that has been deleted is taken on trust.
+    """
+    reader = Reader(inputs, reading.context(plan.layout, plan.classes, salvage=True))
+    stamps = reader.stamps([plan.units[index] for index in progress.finished])
+    doubtful = {
+        receipt: stamp
+        for receipt, stamp in zip(progress.finished.values(), stamps, strict=True)
+        if stamp not in (None, receipt.stamp)
+    }
+    if doubtful:
+        log(
+            f"Reading the input of {counted(len(doubtful), 'finished shard')} again: it was moved or touched."
+        )
+    for receipt, stamp in doubtful.items():
+        unit, then = plan.units[receipt.unit], Tally(receipt.read, receipt.digest)
+        if change := reader.changes(receipt.unit, unit, then, is_partial=bool(receipt.lost)):
+            raise RequestError(_refusal(store, plan, receipt, inputs[unit.input].name, change))
+        progress.finished[receipt.unit] = receipt._replace(stamp=stamp)
+
+
+def _refusal(store: Store, plan: Plan, receipt: receipts.Receipt, name: str, change: str) -> str:
+    shard = store.path(plan.shard_name(receipt.unit))
+    if receipt.lost:
+        return (
+            f"{shard} holds only what could be read of {name} ({receipt.lost}), which reads otherwise now: "
+            f"{change}. Delete that shard to have it encoded again, or choose another --output"
+        )
+    was = f" (then {receipt.input})" if name != receipt.input else ""
+    redo = "delete that shard to have it encoded again, " if store.read(MANIFEST) is None else ""
+    return (
+        f"the input {name}{was} has changed since it went into {shard}: {change}. "
+        f"Restore it, {redo}or choose another --output"
+    )

@@ -1,0 +1,159 @@
+"""What travels from the loader to the writer: chunks of records, with the items for the encoders."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxenc.format.specs import Spec, stored_bytes
+from jaxenc.models.encoder import ItemType
+from jaxenc.pipeline.read import UnitEnd, UnitStart
+from jaxenc.pipeline.record import Record
+
+CHUNK_BYTES = 4 << 20
+_CHUNK_SAMPLES = 256
+
+
+class Skip(NamedTuple):
+    key: str
+    reason: str
+    expected: bool = False
+
+
+class Fault(NamedTuple):
+    """This machine or its storage failed on a sample. That says nothing of the sample, so the unit fails."""
+
+    reason: str
+
+
+Outcome = Record | Skip | Fault | None
+"""None is a sample that was filtered."""
+
+
+class StepKey(NamedTuple):
+    """Items with one key share batches."""
+
+    encoder: int
+    item: ItemType
+
+
+class Slot(NamedTuple):
+    """A record's task, once its items are in the chunk: the next `count` of those under `key`."""
+
+    key: StepKey
+    count: int  # type: ignore[assignment]
+    outputs: tuple[tuple[str, Spec], ...]
+
+
+class Chunk(NamedTuple):
+    """Some consecutive samples of one unit."""
+
+    unit: int
+    samples: Sequence[tuple[Record, Sequence[Slot]] | Skip] = ()
+    items: Mapping[StepKey, np.ndarray] = {}
+    filtered: int = 0
+    fraction: float = 0.0
+    """An estimate of how much of the unit has been read."""
+    end: UnitEnd | None = None
+    """Set on a unit's last chunk."""
+    record_bytes: int = 0
+    images: int = 0
+    """The frames that the first encoder gets; without one, the records."""
+
+
+def in_chunks(stream: Iterable[UnitStart | Outcome | UnitEnd]) -> Iterator[Chunk]:
+    gathered = _Gathered(UnitStart(0))
+    for element in stream:
+        if isinstance(element, UnitStart):
+            gathered = _Gathered(element)
+        elif isinstance(element, UnitEnd):
+            if fault := gathered.start.fault:
+                element = element._replace(failure=fault, is_damage=False)
+            yield gathered.take(element)
+        elif gathered.add(element):
+            del element  # Or a large record would be held while the next is made.
+            yield gathered.take()
+
+
+def chunk_of(records: Iterable[Record]) -> Chunk:
+    """For records that belong to no unit."""
+    gathered = _Gathered(UnitStart(-1))
+    for record in records:
+        gathered.add(record)
+    return gathered.take()
+
+
+@dataclasses.dataclass(slots=True)
+class _Stack:
+    key: StepKey
+    array: np.ndarray
+    filled: int = 0
+
+    def extend(self, items: Sequence[np.ndarray]) -> None:
+        """Copies each item while it is in the cache."""
+        if (needed := self.filled + len(items)) > len(self.array):
+            larger = np.empty((max(needed, 2 * len(self.array)), *self.array.shape[1:]), self.array.dtype)
+            larger[: self.filled] = self.array[: self.filled]
+            self.array = larger
+        for item in items:
+            self.array[self.filled] = item
+            self.filled += 1
+
+
+class _Gathered:
+    def __init__(self, start: UnitStart) -> None:
+        self.start = start
+        self._reset()
+
+    def _reset(self) -> None:
+        self._samples: list[tuple[Record, Sequence[Slot]] | Skip] = []
+        self._stacks: dict[tuple[object, ...], _Stack] = {}
+        self._filtered = self._item_bytes = self._record_bytes = self._images = 0
+
+    def add(self, outcome: Outcome) -> bool:
+        """True once there is enough for a chunk."""
+        if isinstance(outcome, Record):
+            self._add_record(outcome)
+        elif isinstance(outcome, Skip):
+            self._samples.append(outcome)
+        elif outcome is None:
+            self._filtered += 1
+        else:
+            self.start.fault = self.start.fault or outcome.reason
+        is_large = self._item_bytes + self._record_bytes >= CHUNK_BYTES
+        return is_large or len(self._samples) + self._filtered // 16 >= _CHUNK_SAMPLES
+
+    def _add_record(self, record: Record) -> None:
+        slots = []
+        for encoder, (items, outputs) in record.tasks:
+            first = items[0]
+            stack = self._stacks.get(kind := (encoder, first.shape, first.dtype))
+            if stack is None:
+                room = max(len(items), min(CHUNK_BYTES // first.nbytes + 1, _CHUNK_SAMPLES))
+                key = StepKey(encoder, ItemType(first.shape, first.dtype.name))
+                stack = self._stacks[kind] = _Stack(key, np.empty((room, *first.shape), first.dtype))
+            stack.extend(items)
+            slots.append(Slot(stack.key, len(items), outputs))
+            self._item_bytes += max(len(items) * first.nbytes, sum(stored_bytes(spec) for _, spec in outputs))
+            if encoder == 0:
+                self._images += len(items)
+        self._images += not slots
+        self._record_bytes += len(record.data)
+        self._samples.append((Record(*record[:3], (), *record[4:]), slots))
+
+    def take(self, end: UnitEnd | None = None) -> Chunk:
+        items = {stack.key: stack.array[: stack.filled] for stack in self._stacks.values()}
+        fraction = 1.0 if end else min(self.start.fraction, 0.99)
+        chunk = Chunk(
+            self.start.unit,
+            self._samples,
+            items,
+            self._filtered,
+            fraction,
+            end,
+            self._record_bytes,
+            self._images,
+        )
+        self._reset()
+        return chunk

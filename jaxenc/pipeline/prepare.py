@@ -1,0 +1,143 @@
+"""Samples to records, on many threads, in order, and within a budget of memory."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jaxenc.errors import CallerError, SampleError, describe
+from jaxenc.pipeline.chunks import CHUNK_BYTES, Fault, Outcome, Skip
+from jaxenc.pipeline.read import UnitEnd, UnitStart
+from jaxenc.pipeline.record import RecordMaker
+from jaxenc.sources.sample import Sample
+from jaxenc.threads import ordered_flat_map
+from jaxenc.transforms.prefetch import prefetched
+
+Element = UnitStart | Sample | Outcome | UnitEnd
+
+_GROUP_SAMPLES = 16
+_GROUP_BYTES = 1 << 20
+_LARGE_SAMPLE, _LARGE_PICTURE = 64 << 20, 400 << 20  # In bytes. These are prepared alone.
+
+
+def filter_samples(stream: Iterable[Element], maker: RecordMaker) -> Iterator[Element]:
+    def filtered(element: Element) -> Element:
+        if not isinstance(element, Sample):
+            return element
+        try:
+            return element if maker.may_be_wanted(element) else None
+        except Exception as error:
+            return _outcome_of(error, element)
+
+    return map(filtered, stream)
+
+
+def fetch_remote(stream: Iterable[Element], maker: RecordMaker) -> Iterator[Element]:
+    return prefetched(stream, maker.references, maker.downloads, maker.retries)
+
+
+def make_records(stream: Iterable[Element], maker: RecordMaker, threads: int, budget: int) -> Iterator[Any]:
+    """A unit is finished before the next is waited for, since that one's input may have stalled."""
+    elements = iter(stream)
+    for start in elements:
+        yield start
+        groups = _Groups(elements, maker, budget if threads > 1 else 0)
+        work = functools.partial(_prepare, maker)
+        pieces = ordered_flat_map(work, groups, threads, cost=lambda group: group.cost, budget=budget)
+        with contextlib.closing(pieces):
+            for piece in pieces:
+                piece.reverse()
+                while piece:  # Each is let go as soon as it is passed on.
+                    yield piece.pop()
+        yield groups.end
+
+
+@dataclasses.dataclass
+class _Group:
+    elements: list[Element]
+    cost: int
+
+
+class _Groups:
+    """One unit's samples. Handing small ones to threads one by one would cost as much as decoding them."""
+
+    def __init__(self, elements: Iterator[Element], maker: RecordMaker, budget: int) -> None:
+        self._elements, self._maker, self._budget = elements, maker, budget
+        self.end: UnitEnd | None = None
+        geometry = maker.cutter.geometry
+        self._cut_bytes = 0
+        if maker.encoders:
+            self._cut_bytes = 3 * max(map(math.prod, geometry.sizes)) * math.prod(geometry.view_shape)
+
+    def __iter__(self) -> Iterator[_Group]:
+        return iter(self._next_group, None)
+
+    def _next_group(self) -> _Group | None:
+        group: list[Element] = []
+        files = cuts = decoding = 0
+        for element in itertools.islice(self._elements, 0 if self.end else _GROUP_SAMPLES):
+            if isinstance(element, UnitEnd):
+                self.end = element
+                break
+            group.append(element)
+            if isinstance(element, Sample):
+                self._fetch(element)
+                is_clip = self._maker.may_be_clip(element)
+                files += element.weight()
+                cuts += self._cut_bytes * (self._maker.cutter.clips.frame_count if is_clip else 1)
+                if self._budget and self._cut_bytes:
+                    decoding = max(decoding, self._maker.decoding_bytes(element))
+                if is_clip or files >= _GROUP_BYTES or cuts >= CHUNK_BYTES:
+                    break
+        is_large = files > _LARGE_SAMPLE or decoding > _LARGE_PICTURE
+        return _Group(group, self._budget if is_large else 2 * files + cuts + decoding) if group else None
+
+    def _fetch(self, sample: Sample) -> None:
+        """Local files are read here, since a sample's cost isn't known before."""
+        try:
+            self._maker.fetch(sample)
+        except Exception as error:
+            sample.error = error
+
+
+def _prepare(maker: RecordMaker, group: _Group) -> Iterator[list[Outcome]]:
+    """A decoder leaves the processor's caches cold, so a group is all cut before any of it is serialized."""
+    elements, group.elements = group.elements, []
+    waiting: list[tuple[Any, Callable[[], Outcome] | Outcome]] = []
+    for element in elements:
+        if not isinstance(element, Sample):
+            waiting.append((None, element))  # type: ignore[arg-type]
+            continue
+        try:
+            if element.error:
+                raise element.error
+            for count, finish in enumerate(maker.cut(element)):
+                if count:  # One file may give any number of records.
+                    yield _finished(waiting)
+                waiting.append((element, finish))
+        except Exception as error:
+            waiting.append((element, _outcome_of(error, element)))
+    yield _finished(waiting)
+
+
+def _finished(waiting: list[tuple[Any, Any]]) -> list[Outcome]:
+    """Empties `waiting`."""
+    outcomes = []
+    for sample, finish in waiting:
+        try:
+            outcomes.append(finish() if callable(finish) else finish)
+        except Exception as error:
+            outcomes.append(_outcome_of(error, sample))
+    waiting.clear()
+    return outcomes
+
+
+def _outcome_of(error: Exception, sample: Sample) -> Skip | Fault:
+    if isinstance(error, CallerError):
+        raise error
+    if isinstance(error, SampleError):
+        return Skip(sample.key, describe(error), error.expected)
+    return Fault(f"{sample.key}: {describe(error)}")

@@ -1,0 +1,107 @@
+"""An encoder's step, compiled for one shape and sharded over this host's devices or the whole pod's."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxenc.errors import UnitError
+from jaxenc.machine import host_memory
+from jaxenc.models.backend import compiler_options
+from jaxenc.models.encoder import Encoder, ItemType, Step
+from jaxenc.pipeline.batching import Result
+from jaxenc.pipeline.chunks import StepKey
+
+
+def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[Any]) -> Any:
+    """Only shapes are needed, so the devices may be those of a slice that is merely described."""
+    mesh = Mesh(np.array(devices), ["data"])
+    everywhere, by_item = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), step.params)
+    items = jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype, sharding=by_item)
+    sharded = jax.shard_map(
+        step.function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False
+    )
+    return jax.jit(sharded, compiler_options=compiler_options(devices[0])).lower(params, items).compile()
+
+
+def reserved_bytes(encoders: Sequence[Encoder], key: StepKey) -> int:
+    """The other encoders' weights, on one device."""
+    return sum(one.weight_bytes for n, one in enumerate(encoders) if n != key.encoder and one.runs_on_device)
+
+
+def batch_size_for(encoders: Sequence[Encoder], key: StepKey, device: Any) -> int:
+    return encoders[key.encoder].batch_size(key.item, device, reserved_bytes(encoders, key))
+
+
+class Devices:
+    """Makes a job's steps. Each weight is put on the devices once, however many steps use it."""
+
+    def __init__(self, encoders: Sequence[Encoder], *, pod: bool = False) -> None:
+        self._encoders, self._pod = encoders, pod
+        self._placed: dict[tuple[int, int], tuple[Any, jax.Array]] = {}
+
+    def step(self, key: StepKey) -> "MeshStep":
+        encoder = self._encoders[key.encoder]
+        devices = jax.devices() if self._pod else _local_devices(encoder, key.item)
+        batch_size = batch_size_for(self._encoders, key, jax.local_devices()[0])
+        step, mesh = encoder.step(key.item, jax.default_backend()), Mesh(np.array(devices), ["data"])
+        with _explaining_memory(batch_size):
+            params = jax.tree.map(lambda leaf: self._place(leaf, mesh), step.params)
+            return MeshStep(compile_step(step, key.item, batch_size, devices), params, mesh, batch_size)
+
+    def _place(self, leaf: Any, mesh: Mesh) -> jax.Array:
+        if (name := (id(leaf), mesh.size)) not in self._placed:
+            whole, everywhere = np.asarray(leaf), NamedSharding(mesh, P())
+            placed = jax.make_array_from_callback(whole.shape, everywhere, lambda index: whole[index])
+            self._placed[name] = leaf, placed  # The leaf is kept, so that no other gets its id.
+        return self._placed[name][1]
+
+
+def _local_devices(encoder: Encoder, item: ItemType) -> list[Any]:
+    """CPU devices share the host's memory, so large items may get fewer of them."""
+    devices = jax.local_devices()
+    if devices[0].platform != "cpu":
+        return devices
+    return devices[: max(1, host_memory() // 2 // max(1, encoder.working_bytes(item)))]
+
+
+class MeshStep:
+    def __init__(self, compiled: Any, params: Any, mesh: Mesh, batch_size: int) -> None:
+        self._compiled, self._params, self._batch_size = compiled, params, batch_size
+        self._by_item, self._whole_size = NamedSharding(mesh, P("data")), batch_size * mesh.size
+        self.size = batch_size * len(mesh.local_devices)
+
+    def submit(self, batch: np.ndarray) -> Any:
+        with _explaining_memory(self._batch_size):
+            shape = (self._whole_size, *batch.shape[1:])
+            items = jax.make_array_from_process_local_data(self._by_item, batch, shape)
+            outputs, finite = self._compiled(self._params, items)
+            for shard in (shard for output in (*outputs, finite) for shard in output.addressable_shards):
+                shard.data.copy_to_host_async()
+            return outputs, finite
+
+    def collect(self, submitted: Any) -> Result:
+        outputs, finite = submitted
+        with _explaining_memory(self._batch_size):
+            return Result([_local_part(output) for output in outputs], _local_part(finite))
+
+
+@contextlib.contextmanager
+def _explaining_memory(batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
+            raise
+        remedy = f"--batch_size={batch_size // 2}" if batch_size > 1 else "a lower --resolution"
+        raise UnitError(f"the device ran out of memory at --batch_size={batch_size}; try {remedy}") from None
+
+
+def _local_part(array: jax.Array) -> np.ndarray:
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([np.asarray(shard.data) for shard in shards])

@@ -1,0 +1,76 @@
+"""The `transform` that a caller of `jaxenc.encode` gives: from a sample to a dict, and back."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from PIL import Image
+
+from jaxenc.errors import CallerError, describe
+from jaxenc.sources.memory import as_cell
+from jaxenc.sources.sample import MASK_NAMES, Sample
+from jaxenc.transforms import image
+from jaxenc.transforms.layout import Slot
+from jaxenc.transforms.pictures import Decoded
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
+
+
+def transformed(
+    transform: Transform,
+    sample: Sample,
+    fields: dict[str, Any],
+    decoded: Iterable[Decoded],
+    decoding: image.Decoding,
+) -> tuple[Sample, list[Decoded]] | None:
+    """The sample with the returned fields as its columns, and its pictures. None if it is filtered.
+
+    A picture is a PIL image, and a clip a list of them. A returned picture with a new name is encoded too.
+    """
+    before = {one.slot.name: one._replace(frames=list(one.frames)) for one in decoded}
+    given = {name: one.frames if one.is_clip else next(iter(one.frames)) for name, one in before.items()}
+    try:
+        result = transform({"key": sample.key, **fields, **given})
+    except Exception as error:
+        raise CallerError(f"transform raised on the sample {sample.key}: {describe(error)}") from error
+    if result is None:
+        return None
+    try:
+        columns, after = _sorted_out(result, before, decoding, sample)
+    except (TypeError, ValueError) as error:
+        raise CallerError(f"transform's result for the sample {sample.key} won't do: {error}") from error
+    # A picture's path or URL has the picture's name, so the transform never saw it.
+    columns |= {name: fields[name] for name in fields.keys() & given.keys() & result.keys()}
+    key = str(columns.pop("key", sample.key))
+    return dataclasses.replace(sample, key=key, members={}, columns=columns, fetched={}), after
+
+
+def _sorted_out(
+    result: Any, before: dict[str, Decoded], decoding: image.Decoding, sample: Sample
+) -> tuple[dict[str, Any], list[Decoded]]:
+    if not isinstance(result, Mapping):
+        raise TypeError(f"it is a {type(result).__name__}, not a dict or None")
+    columns, pictures = {}, []
+    for name in (*(name for name in before if name in result), *(n for n in result if n not in before)):
+        old = before.get(name)
+        is_clip = old is not None and old.is_clip
+        is_mask = old.is_mask if old else name in MASK_NAMES - {"label", "labels"}
+        values = result[name] if is_clip else [result[name]]
+        cells = [as_cell(value, is_picture=old is not None or is_mask) for value in values]
+        if cells and all(isinstance(cell, Image.Image) for cell in cells):
+            for cell in cells:
+                cell.getexif().clear()  # It was turned upright when it was decoded.
+            frames = [
+                image.decode_mask(cell, decoding, sample.notes)
+                if is_mask
+                else image.decode_picture(cell, decoding, sample.notes)[0]
+                for cell in cells
+            ]
+            pictures.append(Decoded(old.slot if old else Slot(name, name, True), frames, is_clip, is_mask))
+        elif old:
+            raise TypeError(f"{name} must stay a PIL image or an array of pixels")
+        else:
+            columns[name] = cells[0]
+    if all(one.is_mask for one in pictures):
+        raise ValueError("it holds no picture")
+    return columns, sorted(pictures, key=lambda one: one.is_mask)

@@ -1,0 +1,168 @@
+"""A sample's pictures, clips and masks: decoded, and then cut to the job's size with one random draw."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from jaxenc.errors import SampleError
+from jaxenc.format.specs import CHANNEL, HEIGHT, OTHER, VIEW, WIDTH, Spec
+from jaxenc.sources.sample import File, Sample
+from jaxenc.transforms import image, slots, video
+from jaxenc.transforms.geometry import Draw, Geometry
+from jaxenc.transforms.layout import Slot
+
+
+class Decoded(NamedTuple):
+    """A picture, clip or mask at its own size."""
+
+    slot: Slot
+    frames: Iterable[Image.Image]
+    """A clip's are decoded as they are taken, and can be taken once."""
+    is_clip: bool = False
+    is_mask: bool = False
+    reduced: tuple[tuple[int, int], tuple[float, float]] | None = None
+    """For a JPEG decoded at a reduced size: its true size, and how much of the frame is real."""
+
+
+class Cropped(NamedTuple):
+    slot: Slot
+    views: list[list[np.ndarray]]
+    """The frames of each view."""
+    is_clip: bool
+
+
+class Cut(NamedTuple):
+    pictures: list[Cropped]
+    masks: list[tuple[Slot, np.ndarray, Spec]]
+    bucket: int
+    geometry: dict[str, tuple[Any, Spec | None]]
+    """The fields of --record_geometry, which describe the first picture."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cutter:
+    geometry: Geometry
+    decoding: image.Decoding
+    clips: video.Clips
+    seed: int
+
+    def size(self, sample: Sample, slot: Slot) -> tuple[int, int]:
+        """The upright width and height. A still isn't decoded for it."""
+        data = slots.content(sample, slot)
+        with _blaming(slot):
+            if isinstance(data, File) or slots.is_clip(data, slot):
+                return video.first_frame(data, self.decoding.max_pixels).size
+            return image.picture_size(data)
+
+    def decode(
+        self, sample: Sample, pictures: Iterable[Slot], masks: Iterable[Slot], *, as_pictures: bool
+    ) -> Iterator[Decoded]:
+        """One at a time, so that only one need be in memory at its full size.
+
+        Masks are left to `cut`, which keeps any type of value, unless they are wanted `as_pictures`.
+        """
+        for slot in pictures:
+            data = slots.content(sample, slot)
+            if isinstance(data, File) or slots.is_clip(data, slot):
+                yield Decoded(slot, self._frames(data, slot), is_clip=True)
+            else:
+                yield self._still(sample, slot, data)
+        for slot in masks:
+            data = slots.content(sample, slot)
+            with _blaming(slot):
+                if isinstance(data, File):
+                    raise SampleError("a mask can't be a clip")
+                frames = [image.decode_mask(data, self.decoding, sample.notes)] if as_pictures else []
+            yield Decoded(slot, frames, is_mask=True)
+
+    def _still(self, sample: Sample, slot: Slot, data: Any) -> Decoded:
+        try:
+            if not self.geometry.reduced_decode:
+                return Decoded(slot, [image.decode_picture(data, self.decoding, sample.notes)[0]])
+            size = image.picture_size(data)
+            scale = self.geometry.for_picture(*size)[1].scale_needed
+            picture, extent = image.decode_picture(data, self.decoding, sample.notes, scale)
+            return Decoded(slot, [picture], reduced=(size, extent))
+        except SampleError as error:
+            raise _blamed(slot, error) from None
+
+    def _frames(self, data: Any, slot: Slot) -> Iterator[Image.Image]:
+        count = 0
+        with _blaming(slot):
+            for frame in video.decode_frames(data, self.clips, self.decoding.max_pixels):
+                count += 1
+                yield frame
+            for _ in range(self.clips.padding(count)):
+                yield frame
+
+    def cut(self, sample: Sample, decoded: Iterable[Decoded]) -> Cut:
+        """The first picture chooses the bucket for all."""
+        draw, geometry = Draw.of(self.seed, sample.origin or (0, 0)), None
+        pictures, masks, bucket, recorded = [], [], 0, {}
+        for slot, frames, is_clip, is_mask, reduced in decoded:
+            moments = []
+            for frame in frames:
+                size, extent = reduced or (frame.size, frame.size)
+                try:
+                    if geometry is None:
+                        bucket, geometry = self.geometry.for_picture(*size)
+                        if geometry.record_geometry:
+                            recorded = _geometry_fields(geometry, size, geometry.windows(extent, draw))
+                    moments.append(geometry.cut(frame, draw, extent=extent, mask=is_mask))
+                except SampleError as error:
+                    raise _blamed(slot, error) from None
+            if is_mask and not moments:
+                assert geometry is not None
+                with _blaming(slot):
+                    cut = functools.partial(geometry.cut, draw=draw, mask=True)
+                    moments.append(
+                        image.cut_mask(slots.content(sample, slot), self.decoding, sample.notes, cut)
+                    )
+            if is_mask:
+                masks.append((slot, *self._mask_field(moments[0])))
+            else:
+                pictures.append(Cropped(slot, [list(view) for view in zip(*moments, strict=True)], is_clip))
+        return Cut(pictures, masks, bucket, recorded)
+
+    def _mask_field(self, views: list[np.ndarray]) -> tuple[np.ndarray, Spec]:
+        axes: tuple[str, ...] = (HEIGHT, WIDTH, CHANNEL)[: views[0].ndim]
+        mask, axes = (np.stack(views), (VIEW, *axes)) if self.geometry.view_shape else (views[0], axes)
+        return mask, Spec(mask.dtype.name, mask.shape, axes, "mask")
+
+
+def _geometry_fields(
+    geometry: Geometry, size: tuple[int, int], windows: list[tuple[int, int, bool]]
+) -> dict[str, tuple[Any, Spec | None]]:
+    def field(values: Any, dtype: str, *axes: str) -> tuple[np.ndarray, Spec]:
+        array = np.array(values, dtype)
+        return array, Spec(dtype, array.shape, axes, "geometry")
+
+    corners, flips = [window[:2] for window in windows], [window[2] for window in windows]
+    if geometry.view_shape:
+        return {
+            "original_size": field(size[::-1], "int32", OTHER),
+            "crop_top_left": field(corners, "int32", VIEW, OTHER),
+            "flipped": field(flips, "bool", VIEW),
+        }
+    return {
+        "original_size": field(size[::-1], "int32", OTHER),
+        "crop_top_left": field(corners[0], "int32", OTHER),
+        "flipped": (flips[0], None),
+    }
+
+
+def _blamed(slot: Slot, error: SampleError) -> SampleError:
+    return SampleError(f"{slot.source}: {error}", expected=error.expected)
+
+
+@contextlib.contextmanager
+def _blaming(slot: Slot) -> Iterator[None]:
+    try:
+        yield
+    except SampleError as error:
+        raise _blamed(slot, error) from None

@@ -1,0 +1,164 @@
+"""`jaxenc.encode`."""
+
+import sys
+import types
+from pathlib import Path
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from making import column, noise, png, shard_bytes, write, write_shards
+from PIL import Image, ImageOps
+
+import jaxenc
+
+PIXELS = {"model": "pixels", "resolution": 16}
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def rows(count=6):
+    return [{"key": f"k{n}", "image": noise(n), "text": f"caption {n}"} for n in range(count)]
+
+
+def test_the_public_names():
+    assert dir(jaxenc) == ["__version__", "encode", "load_tokenizer", "open_dataset", "training_batches"]
+
+
+def test_keywords_give_the_commands_shards(pixels):
+    spec = write_shards(2, 3, side=24)
+    pixels(spec, "--resolution=16x8", "--crop=random", "--flip", "--rename=caption=text", "--keep=caption")
+    options = {"resolution": (16, 8), "crop": "random", "flip": True, "rename": {"caption": "text"}}
+    jaxenc.encode(
+        [Path("s-0.tar"), "s-1.tar"], Path("called"), model="pixels", keep=["caption"], limit=None, **options
+    )
+    assert shard_bytes("called") == shard_bytes("out")
+    with pytest.raises(ValueError, match="did you mean --resolution"):
+        jaxenc.encode(spec, "x", model="pixels", resolutoin=16)
+
+
+@pytest.mark.parametrize("wrap", [list, grain.MapDataset.source])
+def test_pictures_may_be_images_arrays_bytes_or_paths(wrap):
+    write({"3.png": png(3), "4.png": png(4)})
+    cells = [
+        Image.fromarray(noise(0)),
+        noise(1),
+        png(2),
+        "3.png",
+        Path("4.png"),
+        jnp.asarray(noise(5)),
+        b"broken",
+    ]
+    given = [{"image": cell, "label": np.int64(n), "vector": np.arange(2)} for n, cell in enumerate(cells)]
+    dataset = jaxenc.encode(wrap(given), "out", **PIXELS)
+    np.testing.assert_array_equal(column(dataset, "image_codes"), [noise(n) for n in range(6)])
+    assert (column(dataset, "label"), dataset.manifest["skipped"]) == (list(range(6)), 1)
+
+
+def test_a_transform_changes_and_filters_samples():
+    def clean(sample):
+        if sample["key"] != "k1":
+            caption = sample["caption"].upper()
+            return sample | {"image": ImageOps.flip(sample["image"]), "caption": caption, "edge": noise(9)}
+
+    dataset = jaxenc.encode(rows(3), "out", transform=clean, version="1", **PIXELS)
+    assert (column(dataset, "caption"), dataset.manifest["filtered"]) == (["CAPTION 0", "CAPTION 2"], 1)
+    np.testing.assert_array_equal(dataset[1]["image_codes"], noise(2)[::-1])
+    np.testing.assert_array_equal(dataset[1]["edge_codes"], noise(9))
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, OSError, StopIteration])
+def test_an_exception_names_the_sample_stops_the_job_and_a_call_resumes(error):
+    seen, broken = [], {"k4"}
+
+    def clean(sample):
+        seen.append(sample["key"])
+        if sample["key"] in broken:
+            raise error
+        return sample
+
+    options = {"transform": clean, "version": "1", "shard_size": 2, "skip_bad_shards": True, **PIXELS}
+    with pytest.raises(RuntimeError, match="the sample k4") as raised:
+        jaxenc.encode(rows(), "out", **options)
+    assert isinstance(raised.value.__cause__, error)
+    done = (
+        len(jaxenc.open_dataset("out", allow_unfinished=True)) if Path("out/jaxenc-progress").exists() else 0
+    )
+    broken.clear()
+    seen.clear()
+    assert column(jaxenc.encode(rows(), "out", **options), "key") == [f"k{n}" for n in range(6)]
+    assert (done, len(seen)) == (4, 2)
+
+
+def test_other_rows_code_or_weights_are_not_mixed_in():
+    def embed(weights):
+        return {
+            "mean": jax.tree_util.Partial(lambda w, images: images.mean((1, 2)) * w, np.float32([weights]))
+        }
+
+    jaxenc.encode(rows(), "out", **PIXELS)
+    assert len(jaxenc.encode(rows(), "out", **PIXELS)) == 6
+    with pytest.raises(ValueError, match="has changed"):
+        jaxenc.encode([*rows(5), rows(9)[8]], "out", **PIXELS)
+    jaxenc.encode(rows(), "code", transform=lambda sample: sample, **PIXELS)
+    with pytest.raises(ValueError, match="--version was"):
+        jaxenc.encode(rows(), "code", transform=lambda sample: sample | {"x": 1}, **PIXELS)
+    jaxenc.encode(rows(), "weights", features=embed(1), version="1", **PIXELS)
+    with pytest.raises(ValueError, match="features"):
+        jaxenc.encode(rows(), "weights", features=embed(2), version="1", **PIXELS)
+
+
+def test_features_lie_beside_the_codes_in_every_bucket():
+    weights = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
+    embed = jax.tree_util.Partial(lambda w, images: images.mean((1, 2)) @ w, weights)
+    features = {"embed": embed, "rows": lambda images: images[:, :, 0, 0]}
+    pictures = [noise(n, *[(16, 32), (32, 16)][n % 2]) for n in range(5)]
+    given = [{"image": picture} for picture in pictures]
+    dataset = jaxenc.encode(given, "out", model="tiny", buckets=[(16, 32), (32, 16)], features=features)
+    for record, picture in zip(dataset, pictures, strict=True):
+        assert record["embed"].dtype == np.float16
+        np.testing.assert_allclose(record["embed"], picture.mean((0, 1)) @ weights, rtol=1e-3)
+        np.testing.assert_array_equal(record["rows"], picture[:, 0, 0])
+        np.testing.assert_array_equal(record["image_codes"], dataset.tokenizer().encode(picture))
+
+
+def test_a_feature_that_overflows_float16_is_never_written():
+    features = {"sum": lambda images: images.astype(jnp.float32).sum((1, 2, 3))}
+    given = [{"image": np.full((16, 16, 3), level, np.uint8)} for level in (1, 255, 2)]
+    assert column(jaxenc.encode(given, "half", features=features, **PIXELS), "sum") == [768, 1536]
+    assert len(jaxenc.encode(given, "full", features=features, store_dtype="float32", **PIXELS)) == 3
+
+
+def test_a_broken_feature_writes_nothing():
+    with pytest.raises(RuntimeError, match="the feature bad raised"):
+        jaxenc.encode(rows(), "out", features={"bad": lambda images: images @ images}, **PIXELS)
+    assert not Path("out").exists()
+
+
+def test_a_notebook_gets_a_progress_bar(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    jaxenc.encode(rows(), "out", **PIXELS)
+    assert "%|" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_example_stores_a_feature_of_a_hugging_face_dataset():
+    import runpy
+
+    import datasets
+    from making import ROOT
+
+    kinds = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"]))
+    pictures = [{"bytes": data} for data in (png(0, 64, 64), b"broken", png(1, 64, 80))]
+    datasets.Dataset.from_dict({"image": pictures, "label": [1, 0, 0]}, kinds).to_parquet("hub/train.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["own_feature.py", "hub", "out"])
+        runpy.run_path(str(ROOT / "examples/own_feature.py"), run_name="__main__")
+    dataset = jaxenc.open_dataset("out")
+    assert (column(dataset, "label"), dataset.manifest["classes"]) == ([1, 0], ["cat", "dog"])
+    assert (dataset[0]["colours"].shape, dataset.manifest["skipped"]) == ((16,), 1)
