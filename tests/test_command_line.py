@@ -15,7 +15,7 @@ from jaxenc.job.settings import EncodeSettings
 
 
 def test_the_public_names():
-    assert jaxenc.__all__ == ["__version__", "load_tokenizer", "open_dataset", "training_batches"]
+    assert jaxenc.__all__ == ["__version__", "encode", "load_tokenizer", "open_dataset", "training_batches"]
 
 
 @pytest.mark.parametrize("program", [["-m", "jaxenc"], [ROOT / "launch.py"]])

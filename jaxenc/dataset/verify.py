@@ -84,8 +84,8 @@ def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
         return issued, []
     try:
         stated = checked_dataset(store)
-    except RequestError:
-        stated = issued
+    except RequestError as error:
+        return issued, [f"{store.path(MANIFEST)} can't be read: {error}"]
     if not stated["complete"]:
         return issued, [f"{store.path(MANIFEST)} can't be read"]
     by_unit, faults = {shard["unit"]: shard for shard in issued["shards"]}, []

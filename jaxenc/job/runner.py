@@ -1,9 +1,10 @@
 """A job from its request to its manifest: find the plan, work on what remains, and complete the dataset."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
-from jaxenc.errors import RequestError, UnitError
+from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format.manifest import read_manifest
 from jaxenc.job import completion, devices, output, resume
 from jaxenc.job.claim import require_claim, write_claim
@@ -16,6 +17,7 @@ from jaxenc.job.request import CallerCode, Request
 from jaxenc.job.settings import ConvertSettings
 from jaxenc.job.worker import Reporter, Worker
 from jaxenc.pipeline.meter import Failure, Meter
+from jaxenc.sources.joins.source import leftovers
 from jaxenc.storage import failures
 from jaxenc.storage.store import Store
 
@@ -154,6 +156,12 @@ class _Run:
         if constants is None:
             raise UnitError(f"{store.path('constants')} has gone or changed since it was written")
         completion.complete(store, plan, progress, constants)
+        if has_worked:
+            notes = completion.summarize(plan, progress.finished.values()).get("notes", {})
+            counts = {name: note["count"] for name, note in notes.items()}
+            with contextlib.suppress(RequestError, StorageError):  # The joined files may have gone.
+                for line in leftovers(request.settings.reading.context(), counts):
+                    self._log(line)
 
 
 def _has_manifest(store: Store) -> bool:

@@ -24,6 +24,10 @@ class DamagedInput(UnitError):
     """The input's own bytes are at fault, every time they are read. Only this loss can be accepted."""
 
 
+class UnfitInput(UnitError):
+    """It doesn't fit the plan or the flags, which no flag accepts as damage."""
+
+
 class InputChanged(StorageError):
     """What was read may be part old and part new."""
 
@@ -133,7 +137,7 @@ class Reader:
         try:
             for _ in self.samples(index, unit, now):
                 pass
-        except DamagedInput as error:
+        except (DamagedInput, UnfitInput) as error:
             if not is_partial:
                 return f"it can't be read ({error})"
         if now.count != then.count:
@@ -143,7 +147,7 @@ class Reader:
     def samples(self, index: int, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
         """Each sample once. After a failure it starts again, and passes over those it has given.
 
-        When the retries run out it raises DamagedInput, or StorageError for any other failure.
+        When the retries run out it raises DamagedInput, UnfitInput or StorageError.
         """
         for attempt in itertools.count():
             try:
@@ -155,6 +159,8 @@ class Reader:
                 if attempt >= self._context.access.retries or isinstance(error, RequestError | InputChanged):
                     if isinstance(error, StorageError):
                         raise
+                    if isinstance(error, RequestError):
+                        raise UnfitInput(describe(error)) from error
                     raise (DamagedInput if _is_damage(error) else StorageError)(describe(error)) from error
             time.sleep(min(0.25 * 4**attempt, 30))
 

@@ -12,6 +12,7 @@ from PIL import Image
 from jaxenc.errors import CallerError, RequestError, describe
 from jaxenc.sources.base import Input, Source, Unit, even_pieces
 from jaxenc.sources.sample import MASK_NAMES, Sample
+from jaxenc.sources.tables.picture_lists import one_for_each_picture
 from jaxenc.sources.tables.table import take_key
 from jaxenc.storage import locations
 
@@ -61,7 +62,7 @@ class Memory(Source):
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         count = len(self.input.rows)
         for number in range(unit.start, count if unit.stop is None else min(unit.stop, count)):
-            yield self._sample(number)
+            yield from one_for_each_picture(self._sample(number), self.context.fields)
 
     def _sample(self, number: int) -> Sample:
         try:
