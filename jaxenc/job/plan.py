@@ -126,6 +126,7 @@ def _from_document(document: dict[str, Any]) -> Plan:
         name: tuple(value) if isinstance(value, list) else value for name, value in document["layout"].items()
     }
     buckets = document.get("buckets")
+    sample_bytes, kept_bytes = document.get("estimates", (Plan.sample_bytes, Plan.kept_bytes))
     return Plan(
         Job(**document["job"]),
         {"model": document["model"], **document.get("described", {})},
@@ -136,7 +137,8 @@ def _from_document(document: dict[str, Any]) -> Plan:
         tuple(document.get("measured", ())),
         buckets and [(height, width) for height, width in buckets],
         document.get("dataset_version", 1),
-        *document.get("estimates", ()),
+        sample_bytes,
+        kept_bytes,
         stored_id=document.get("id") or _id_of(document),
         is_from_release_1="id" not in document,
     )

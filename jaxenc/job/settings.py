@@ -71,7 +71,7 @@ class Encoding:
 
     def load(
         self,
-        log: Callable[[str], None],
+        log: Callable[[str], None] = lambda _: None,
         features: Mapping[str, Any] | None = None,
         *,
         text_weights: bool = True,

@@ -63,6 +63,7 @@ class FeatureEncoder:
             digest.update(array.tobytes())
         self.weight_bytes = sum(array.nbytes for array in arrays)
         self.identity: Mapping[str, Any] = {f"features[{name}]": f"weights {digest.hexdigest()[:16]}"}
+        outputs: dict[tuple[int, ...], tuple[str, tuple[int, ...]]]
         outputs = {(*size, 3): self._output(size, store_dtype or "float16") for size in sizes}
         self.prepare = self._each_frame = _EachFrame(name, outputs)
         self.expected_items = [ItemType(shape, "uint8") for shape in outputs if len(outputs) == 1]
@@ -72,11 +73,13 @@ class FeatureEncoder:
         self.overflow_reason = f"the feature {name} gave non-finite values{remedy}"
 
     def _call(self, weights: list[Any], images: Any) -> Any:
+        import jax
+
         leaves = (
             other if weight is None else weight for weight, other in zip(weights, self._others, strict=True)
         )
         try:
-            return self._tree.unflatten(leaves)(images)
+            return jax.tree.unflatten(self._tree, leaves)(images)
         except Exception as error:
             batch = f"a batch of uint8 {list(images.shape)}"
             raise CallerError(f"the feature {self.name} raised on {batch}: {describe(error)}") from error

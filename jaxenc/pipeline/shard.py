@@ -32,7 +32,7 @@ def completed(
     """Each record with the bytes of its encoders' outputs, or a skip."""
     chunk, results = encoded
     rows = {
-        key: [(memoryview(np.ascontiguousarray(out)).cast("B"), out[0].nbytes) for out in result.outputs]
+        key: [(np.ascontiguousarray(out).data.cast("B"), out[0].nbytes) for out in result.outputs]
         for key, result in results.items()
     }
     suspect = {key: r.finite for key, r in results.items() if r.finite is not None and not r.finite.all()}

@@ -53,7 +53,7 @@ class Cutter:
 
     def size(self, sample: Sample, slot: Slot) -> tuple[int, int]:
         """The upright width and height. A still isn't decoded for it."""
-        data = slots.content(sample, slot)
+        data: Any = slots.content(sample, slot)
         with _blaming(slot):
             if isinstance(data, File) or slots.is_clip(data, slot):
                 return video.first_frame(data, self.decoding.max_pixels).size
@@ -119,10 +119,9 @@ class Cutter:
             if is_mask and not moments:
                 assert geometry is not None
                 with _blaming(slot):
+                    data: Any = slots.content(sample, slot)
                     cut = functools.partial(geometry.cut, draw=draw, mask=True)
-                    moments.append(
-                        image.cut_mask(slots.content(sample, slot), self.decoding, sample.notes, cut)
-                    )
+                    moments.append(image.cut_mask(data, self.decoding, sample.notes, cut))
             if is_mask:
                 masks.append((slot, *self._mask_field(moments[0])))
             else:

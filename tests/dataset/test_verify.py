@@ -66,7 +66,7 @@ def test_damage_to_the_metadata_never_costs_a_shard(shards, cli, pixels):
     damages = [
         (manifest, text.replace(checksum, checksum[::-1]), "differ in xxh128"),
         (manifest, text.replace('"written": 15', '"written": 14'), "receipts in written"),
-        (manifest, json.dumps(shorter), "lists 4 of 5 shards"),
+        (manifest, json.dumps(shorter), "lists 6 of 7 shards"),
         (manifest, text[:200], "can't be read"),
         (Path("out/dataset_info.json"), "", "which TFDS reads"),
         (Path("out/jaxenc-progress/receipts/000/000003.json"), "", f"{shards[3]}: its receipt"),
