@@ -192,7 +192,7 @@ def _from_array(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[T
     codes = npy_codes.open_codes(settings.input)
     tokenizer = load_tokenizer(settings.model, settings.pixel_range, config=settings.model_config)
     records, axes = npy_codes.as_records(codes, settings.input, tokenizer, settings.resolution)
-    if tokenizer.time_stride > 1 and TIME not in axes:
+    if tokenizer.causal and TIME not in axes:
         log(f"Taking these for {counted(len(records), 'still')}. Clips are [records, t, h, w, c].")
     records = records[: settings.limit]
     npy_codes.require_valid(records, settings.input, tokenizer, settings.mask_id, settings.mask_as)
