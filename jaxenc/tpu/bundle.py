@@ -28,7 +28,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 """The workers get this machine's Python, since the pinned libraries are known to exist for it."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_EXTRAS = ("tpu", "gcs", "s3", "video")
+_EXTRAS = ("tpu", "gcs", "s3", "video", "text")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Makes an `encode` request mean the same on the workers as here, or refuses it."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -33,12 +34,32 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
             raise RequestError(f"--{name}: the workers of a slice find each other, so leave it out")
     _require_shared(settings)
     encoding, flags, files = settings.encoding, dict(given), {}
-    config = encoding.model_config and locations.normalise(encoding.model_config)
-    if config and not locations.scheme(config):
-        if not os.path.isfile(config):
-            raise RequestError(f"--model_config={config}: no such file")
-        flags["model_config"] = f"model_config/{os.path.basename(config)}"
-        files[flags["model_config"]] = Path(config)
+
+    def shipped(flag: str, value: str, folder: str) -> str:
+        """The value that names the same file on a worker."""
+        path = locations.normalise(value)
+        if locations.scheme(path):
+            return value
+        if not os.path.isfile(path):
+            if not os.path.lexists(path) and not glob.glob(path):
+                raise RequestError(f"--{flag}={value}: no such file")
+            raise _only_here(flag, value)
+        place = f"{folder}/{os.path.basename(path)}"
+        files[place] = Path(path)
+        return place
+
+    for flag in ("model_config", "classes"):
+        if given.get(flag):
+            flags[flag] = shipped(flag, given[flag], flag)
+    if joins := settings.reading.joins.specs():
+        flags["join"] = tuple(
+            value if spec.field else shipped("join", value, f"join/{number}")
+            for number, (value, spec) in enumerate(zip(given["join"], joins, strict=True))
+        )
+    if text_model := _text_model_files(encoding):
+        path, parts = text_model
+        flags["text_model"] = os.path.normpath(f"text_model/{path}")
+        files |= {f"text_model/{name}": file for name, file in parts.items()}
     downloads_model = _is_downloaded(encoding.model)
     if not downloads_model:
         encoding.load()  # A bad checkpoint or resolution is better found before the slice is billed.
@@ -46,7 +67,10 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
             checkpoint = _checkpoint_files(encoding)
             flags["model"] = next(iter(checkpoint))
             files |= checkpoint
-    uses_hub = downloads_model or re.search(r"hf://|HF_TOKEN", repr(list(given.values())))
+    downloads_text_model = encoding.text.text_model and not text_model
+    uses_hub = (
+        downloads_model or downloads_text_model or re.search(r"hf://|HF_TOKEN", repr(list(given.values())))
+    )
     token = os.environ.get("HF_TOKEN")
     return Portable(flags, files, {"HF_TOKEN": token} if token and uses_hub else {})
 
@@ -61,12 +85,30 @@ def _require_shared(settings: EncodeSettings) -> None:
     paths = [("input", spec) for spec in settings.reading.input]
     if (template := settings.reading.path_template) and os.path.isabs(template):
         paths.append(("path_template", template))
+    paths += [("join", spec.url) for spec in settings.reading.joins.specs() if spec.field]
     for flag, path in paths:
         if not locations.scheme(locations.normalise(path)):
-            raise RequestError(
-                f"--{flag}={path} is on this machine, where the workers can't read it. Copy it to a bucket "
-                "with `gcloud storage cp` or `jaxenc convert`, and give the gs:// path"
-            )
+            raise _only_here(flag, path)
+
+
+def _only_here(flag: str, path: str) -> RequestError:
+    how = "`gcloud storage cp` or `jaxenc convert`" if flag == "input" else "`gcloud storage cp`"
+    return RequestError(
+        f"--{flag}={path} is on this machine, where the workers can't read it. Copy it to a bucket with {how}, "
+        "and give the gs:// path"
+    )
+
+
+def _text_model_files(encoding: Encoding) -> tuple[str, dict[str, Path]] | None:
+    model = encoding.text.text_model
+    if model is None:
+        return None
+    from jaxenc.models.text.encoder import files_to_ship
+
+    found = files_to_ship(encoding.text)
+    if found is None and not _is_downloaded(model):
+        raise RequestError(f"--text_model={model}: no such file or folder")
+    return found
 
 
 def _is_downloaded(model: str) -> bool:
@@ -83,7 +125,7 @@ def _is_downloaded(model: str) -> bool:
 
 def _entries(folder: str) -> list[str]:
     paths = Path(folder).iterdir() if os.path.isdir(folder) else ()
-    return sorted(path.name + "/" * path.is_dir() for path in paths)
+    return sorted(f"{path.name}/" if path.is_dir() else path.name for path in paths)
 
 
 def _checkpoint_files(encoding: Encoding) -> dict[str, Path]:

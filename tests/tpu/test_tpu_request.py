@@ -18,6 +18,8 @@ from jaxenc.cli import flags
 from jaxenc.cli.main import main
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.models.resolve import resolve
+from jaxenc.models.text.encoder import load_text_encoder
+from jaxenc.models.text.settings import TextSettings
 from jaxenc.tpu import bundle, gcloud
 from jaxenc.tpu.portable import make_portable
 
@@ -48,6 +50,10 @@ def job_folder(cloud):
         ("--model=missing/last.ckpt", "no such file or folder"),
         ("--model=dale-mini", "Did you mean dalle-mini?"),
         ("--model_config=missing.yaml", "no such file"),
+        ("--text_model=missing", "no such file or folder"),
+        ("--classes=missing.txt", "missing.txt"),
+        ("--join=mask=~/masks", "masks is on this machine"),
+        ("--join=.", "--join=. is on this machine"),
         ("--where=a <", "--where"),
         ("--resolutoin=256", "did you mean --resolution?"),
         ("--nodistributed", "leave it out"),
@@ -162,6 +168,31 @@ def test_a_local_checkpoint_reaches_the_workers_without_the_rest_of_its_folder(c
     assert request.files[request.flags["model_config"]] == config and len(request.files) == 2
 
 
+def test_a_pipeline_that_is_both_models_is_sent_without_its_denoiser(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "models")
+    from text_models import write_case
+
+    pipeline = write_case("flux", tmp_path / "pipeline")
+    shutil.copytree(PACKAGE / "models/tiny", pipeline / "vae")
+    write({"transformer/diffusion_pytorch_model.safetensors": b"huge"}, pipeline)
+    request = portable(f"--model={pipeline}", f"--text_model={pipeline}")
+    assert not [name for name in request.files if "diffusion_pytorch_model" in name]
+    worker = tmp_path / "worker"
+    write({name: path.read_bytes() for name, path in request.files.items()}, worker)
+    monkeypatch.chdir(worker)
+    here, there = (TextSettings(text_model=model) for model in (str(pipeline), request.flags["text_model"]))
+    assert load_text_encoder(there).identity() == load_text_encoder(here).identity()
+    assert any(pin.startswith("tokenizers") for pin in bundle.requirements())
+
+
+def test_local_tables_and_class_lists_are_sent(tmp_path):
+    write({"a/t.csv": "key,x\n", "b/t.csv": "key,y\n", "names.txt": "cat\n"}, tmp_path)
+    joins = [tmp_path / "a/t.csv", "gs://data/t.csv", "mask=gs://data/masks", tmp_path / "b/t.csv"]
+    request = portable(f"--classes={tmp_path}/names.txt", *(f"--join={join}" for join in joins))
+    assert [request.files.get(value, value) for value in request.flags["join"]] == joins
+    assert request.files[request.flags["classes"]] == tmp_path / "names.txt"
+
+
 def test_a_damaged_checkpoint_is_refused_here(cloud, tmp_path, capsys):
     (tmp_path / "last.ckpt").write_bytes(b"not weights")
     assert cloud.launch(ONE_HOST, f"--model={tmp_path / 'last.ckpt'}") == 2
@@ -179,6 +210,7 @@ def test_a_token_goes_only_to_a_job_that_may_need_it_and_does_not_change_which_j
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     assert not portable().environment
     assert portable("--input=hf://datasets/a/b").environment == {"HF_TOKEN": "hf_secret"}
+    assert portable("--text_model=someone/t5").environment == {"HF_TOKEN": "hf_secret"}
     assert bundle.Bundle.of(portable("--model=someone/vae")).job == without.job
 
 
