@@ -41,10 +41,11 @@ def prefetched(
                 failure = error
                 break
             wanted = _wanted(item, references) if isinstance(item, Sample) else []
-            if not wanted and not window.entries:
+            if wanted or window.entries:
+                window.add(item, wanted)
+            else:
                 yield item
-                continue
-            window.add(item, wanted)
+            del item  # Or a large one would be held while the next is read.
             while window.entries and not window.should_read_on():
                 yield window.pop()
         while window.entries:

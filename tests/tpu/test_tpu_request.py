@@ -1,5 +1,6 @@
 """What is checked before a slice is rented, and what reaches its workers."""
 
+import functools
 import importlib.metadata
 import json
 import shlex
@@ -172,7 +173,7 @@ def test_a_pipeline_that_is_both_models_is_sent_without_its_denoiser(tmp_path, m
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "models")
     from text_models import write_case
 
-    pipeline = write_case("flux", tmp_path / "pipeline")
+    pipeline = write_case("flux1", tmp_path / "pipeline")
     shutil.copytree(PACKAGE / "models/tiny", pipeline / "vae")
     write({"transformer/diffusion_pytorch_model.safetensors": b"huge"}, pipeline)
     request = portable(f"--model={pipeline}", f"--text_model={pipeline}")
@@ -181,7 +182,8 @@ def test_a_pipeline_that_is_both_models_is_sent_without_its_denoiser(tmp_path, m
     write({name: path.read_bytes() for name, path in request.files.items()}, worker)
     monkeypatch.chdir(worker)
     here, there = (TextSettings(text_model=model) for model in (str(pipeline), request.flags["text_model"]))
-    assert load_text_encoder(there).identity() == load_text_encoder(here).identity()
+    load = functools.partial(load_text_encoder, precision="exact", store_dtype=None)
+    assert load(there).identity == load(here).identity
     assert any(pin.startswith("tokenizers") for pin in bundle.requirements())
 
 

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import tracemalloc
+import weakref
 
 import pytest
 from making import serve
@@ -56,6 +57,17 @@ def test_items_without_remote_references_are_not_held_back():
     for item in fetching(read.append(item) or item for item in items):
         assert item is read[-1] and threading.active_count() <= threads
     assert (items[2].fetched, items[2].error) == ({}, None)
+
+
+def test_an_item_is_let_go_before_the_next_is_read():
+    def items():
+        for _ in range(2):
+            made = [type("Marker", (), {})()]
+            alive = weakref.ref(made[0])
+            yield made.pop()
+            assert alive() is None
+
+    assert len(list(map(id, fetching(items())))) == 2
 
 
 def test_order_errors_and_mixed_references(tmp_path):
