@@ -1,5 +1,6 @@
 """Makes an `encode` request mean the same on the workers as here, or refuses it."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -11,6 +12,7 @@ from jaxenc.job.settings import EncodeSettings, Encoding
 from jaxenc.models.checkpoints import locate
 from jaxenc.models.checkpoints.reader import read_first_config
 from jaxenc.models.presets import PRESETS
+from jaxenc.models.text.settings import TextSettings
 from jaxenc.storage import locations
 
 _BUCKETS = ("gs", "gcs", "s3")
@@ -62,7 +64,9 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
         files |= {f"text_model/{name}": file for name, file in parts.items()}
     downloads_model = _is_downloaded(encoding.model)
     if not downloads_model:
-        encoding.load()  # A bad checkpoint or resolution is better found before the slice is billed.
+        # A bad checkpoint or resolution is better found before the slice is billed. Workers log any warning.
+        reachable = encoding if text_model else dataclasses.replace(encoding, text=TextSettings())
+        reachable.load(lambda _: None, text_weights=False)
         if encoding.model not in _BUILT_IN:
             checkpoint = _checkpoint_files(encoding)
             flags["model"] = next(iter(checkpoint))
@@ -94,8 +98,8 @@ def _require_shared(settings: EncodeSettings) -> None:
 def _only_here(flag: str, path: str) -> RequestError:
     how = "`gcloud storage cp` or `jaxenc convert`" if flag == "input" else "`gcloud storage cp`"
     return RequestError(
-        f"--{flag}={path} is on this machine, where the workers can't read it. Copy it to a bucket with {how}, "
-        "and give the gs:// path"
+        f"--{flag}={path} is on this machine, where the workers can't read it. Copy it to a bucket "
+        f"with {how}, and give the gs:// path"
     )
 
 
