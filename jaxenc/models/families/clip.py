@@ -112,7 +112,7 @@ class Layer(nnx.Module):
             return x + self.mlp(self.layer_norm2(x))
 
         q, k, v = tokens.map(project, x)
-        return tokens.map(finish, x, tokens.attend(q, k, v, bias, self.heads))
+        return tokens.update(finish, x, tokens.attend(q, k, v, bias, self.heads))
 
 
 class ClipTextEncoder(nnx.Module):

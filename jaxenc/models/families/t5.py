@@ -104,21 +104,6 @@ class AttentionLayer(nnx.Module):
     def __init__(self, config: T5Config) -> None:
         self.layer_norm = RMSNorm(config)
         self.SelfAttention = Attention(config)
-        self.heads = config.heads
-
-    def __call__(self, x: jax.Array, tokens: Tokens, bias: jax.Array | None) -> jax.Array:
-        attention = self.SelfAttention
-        if attention.relative_attention_bias is not None:
-            bias = attention.relative_attention_bias(tokens.visible.shape[1])
-        assert bias is not None
-
-        def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            normed = self.layer_norm(x)
-            return attention.q(normed), attention.k(normed), attention.v(normed)
-
-        q, k, v = tokens.map(project, x)
-        mixed = tokens.attend(q, k, v, bias, self.heads)  # T5 doesn't scale its scores.
-        return tokens.map(lambda x, mixed: x + attention.o(mixed), x, mixed)
 
 
 class FeedForward(nnx.Module):
@@ -147,11 +132,21 @@ class FeedForwardLayer(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: T5Config) -> None:
-        self.layer = nnx.List([AttentionLayer(config), FeedForwardLayer(config)])
+        self.layer = nnx.List[Any]([AttentionLayer(config), FeedForwardLayer(config)])
+        self.heads = config.heads
 
     def __call__(self, x: jax.Array, tokens: Tokens, bias: jax.Array | None) -> jax.Array:
-        attention, feed_forward = self.layer
-        return tokens.map(feed_forward, attention(x, tokens, bias))
+        norm, attention, feed_forward = self.layer[0].layer_norm, self.layer[0].SelfAttention, self.layer[1]
+        if bias is None:
+            bias = attention.relative_attention_bias(tokens.visible.shape[1])
+
+        def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            normed = norm(x)
+            return attention.q(normed), attention.k(normed), attention.v(normed)
+
+        q, k, v = tokens.map(project, x)
+        mixed = tokens.attend(q, k, v, bias, self.heads)  # T5 doesn't scale its scores.
+        return tokens.update(lambda x, mixed: feed_forward(x + attention.o(mixed)), x, mixed)
 
 
 class T5Encoder(nnx.Module):

@@ -108,6 +108,10 @@ class Tokens:
         """Applies a function that treats each token by itself."""
         return function(*arrays)
 
+    def update(self, function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
+        """`map`, for a function whose result replaces its first argument."""
+        return function(x, *others)
+
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, heads: int) -> jax.Array:
         """`softmax(q kᵀ + bias) v` within each caption. `bias` is `[heads or 1, length, length]`."""
         q, k, v = map(self.unflatten, (q, k, v))
@@ -146,6 +150,14 @@ class PackedTokens(Tokens):
 
     def map(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
         return _in_blocks(function, arrays, _TOKENS_PER_BLOCK, self._count)
+
+    def update(self, function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
+        def block(index: Any, x: jax.Array) -> jax.Array:
+            start = index * _TOKENS_PER_BLOCK
+            parts = (jax.lax.dynamic_slice_in_dim(y, start, _TOKENS_PER_BLOCK) for y in (x, *others))
+            return jax.lax.dynamic_update_slice_in_dim(x, function(*parts), start, 0)
+
+        return jax.lax.fori_loop(0, -(-self._count // _TOKENS_PER_BLOCK), block, x)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, heads: int) -> jax.Array:
         def block(places: jax.Array, visible: jax.Array) -> jax.Array:
