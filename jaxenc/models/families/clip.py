@@ -13,6 +13,7 @@ from jaxenc.models.families.text_layers import (
     MASKED,
     Embedding,
     Linear,
+    SplitLayer,
     Stack,
     Tokens,
     parameter,
@@ -60,9 +61,9 @@ class LayerNorm(nnx.Module):
         self.epsilon = config.epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x - x.mean(axis=-1, keepdims=True)
-        gain = jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
-        return x * gain * self.weight[None] + self.bias[None]
+        x = x - x.mean(axis=0, keepdims=True)
+        gain = jax.lax.rsqrt((x * x).mean(axis=0, keepdims=True) + self.epsilon)
+        return x * gain * self.weight[:, None] + self.bias[:, None]
 
 
 class Embeddings(nnx.Module):
@@ -101,7 +102,7 @@ class Layer(nnx.Module):
         self.heads = config.heads
 
     def __call__(self, x: jax.Array, tokens: Tokens, bias: jax.Array) -> jax.Array:
-        attention, scale = self.self_attn, (x.shape[-1] // self.heads) ** -0.5
+        attention, scale = self.self_attn, (x.shape[-2] // self.heads) ** -0.5
 
         def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             normed = self.layer_norm1(x)
@@ -111,8 +112,7 @@ class Layer(nnx.Module):
             x = x + attention.out_proj(mixed)
             return x + self.mlp(self.layer_norm2(x))
 
-        q, k, v = tokens.map(project, x)
-        return tokens.update(finish, x, tokens.attend(q, k, v, bias, self.heads))
+        return tokens.apply(SplitLayer(project, self.heads, bias, finish), x)
 
 
 class ClipTextEncoder(nnx.Module):
@@ -149,11 +149,11 @@ class ClipTextEncoder(nnx.Module):
 
         That is the last layer's normed state at the end token, projected if the model has a projection.
         """
-        causal = jnp.where(jnp.tri(ids.shape[1], dtype=bool), 0.0, MASKED)[None]
+        causal = jnp.where(jnp.tri(ids.shape[1], dtype=bool).T, 0.0, MASKED)[None]
         states = self.layers(tokens.flatten(self.embeddings(ids)), 0, depth, tokens, causal)
         last = tokens.unflatten(self.layers(states, depth, self.config.layers, tokens, causal))
         end = (ids if self.config.end_id is None else ids == self.config.end_id).argmax(axis=1)
-        pooled = self.final_layer_norm(last[jnp.arange(len(ids)), end])
+        pooled = self.final_layer_norm(last[jnp.arange(len(ids)), end].T)
         if self.text_projection is not None:
             pooled = with_matrices_as(self.text_projection, jnp.float32)(pooled)
-        return tokens.unflatten(self.final_layer_norm(states) if normed else states), pooled
+        return tokens.unflatten(tokens.map(self.final_layer_norm, states) if normed else states), pooled.T

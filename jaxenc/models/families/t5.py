@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxenc.models.families.text_layers import ACTIVATIONS, Embedding, Linear, Stack, Tokens, parameter
+from jaxenc.models.families.text_layers import ACTIVATIONS, Embedding, Linear, SplitLayer, Stack, Tokens, parameter
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class RMSNorm(nnx.Module):
         self.epsilon = config.epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon) * self.weight[None]
+        return x * jax.lax.rsqrt((x * x).mean(axis=0, keepdims=True) + self.epsilon) * self.weight[:, None]
 
 
 class PositionBias(nnx.Module):
@@ -71,14 +71,14 @@ class PositionBias(nnx.Module):
         self.buckets, self.max_distance = config.buckets, config.max_distance
 
     def __call__(self, length: int) -> jax.Array:
-        """`[heads, query, key]`."""
-        offsets = jnp.arange(length)[None] - jnp.arange(length)[:, None]
+        """`[heads, key, query]`."""
+        offsets = jnp.arange(length)[:, None] - jnp.arange(length)[None]
         by_distance = distance_buckets(length, self.buckets // 2, self.max_distance)
         # Comparisons and a product, because a TPU is slow to gather.
         starts = np.searchsorted(by_distance, np.arange(1, self.buckets // 2))
         buckets = (abs(offsets)[..., None] >= starts[None, None]).sum(axis=-1)
         chosen = jax.nn.one_hot(buckets + (offsets > 0) * (self.buckets // 2), self.buckets)
-        return jnp.einsum("qkb,bh->hqk", chosen, self.weight[...].astype(jnp.float32), precision="highest")
+        return jnp.einsum("kqb,bh->hkq", chosen, self.weight[...].astype(jnp.float32), precision="highest")
 
 
 def distance_buckets(length: int, count: int, max_distance: int) -> np.ndarray:
@@ -142,11 +142,12 @@ class Block(nnx.Module):
 
         def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             normed = norm(x)
-            return attention.q(normed), attention.k(normed), attention.v(normed)
+            return attention.q(normed), attention.k(normed), attention.v(normed)  # T5 doesn't scale q.
 
-        q, k, v = tokens.map(project, x)
-        mixed = tokens.attend(q, k, v, bias, self.heads)  # T5 doesn't scale its scores.
-        return tokens.update(lambda x, mixed: feed_forward(x + attention.o(mixed)), x, mixed)
+        def finish(x: jax.Array, mixed: jax.Array) -> jax.Array:
+            return feed_forward(x + attention.o(mixed))
+
+        return tokens.apply(SplitLayer(project, self.heads, bias, finish), x)
 
 
 class T5Encoder(nnx.Module):
@@ -170,5 +171,5 @@ class T5Encoder(nnx.Module):
     def __call__(self, ids: jax.Array, tokens: Tokens, depth: int) -> jax.Array:
         """`ids[n, length]` -> `[n, length, width]` after `depth` blocks. Only the last one's is normed."""
         bias = None if self.position_bias is None else self.position_bias(ids.shape[1])
-        x = self.block(self.embed_tokens(tokens.flatten(ids)), 0, depth, tokens, bias)
-        return tokens.unflatten(self.final_layer_norm(x) if depth == self.config.layers else x)
+        x = self.block(tokens.flatten(self.embed_tokens(ids)), 0, depth, tokens, bias)
+        return tokens.unflatten(tokens.map(self.final_layer_norm, x) if depth == self.config.layers else x)

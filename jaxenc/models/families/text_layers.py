@@ -1,12 +1,13 @@
 """The layers that T5 and CLIP share.
 
 Weights keep torch's layouts. A new module holds only their shapes, and loading replaces those by arrays.
-Activations are float32 throughout: only the operands of a product take the type of the weights.
+Activations are float32 throughout: only the operands of a product take the type of the weights. They are
+`[channels, tokens]`, because XLA's CPU product repacks its right operand, which should be the smaller one.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +30,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 MASKED = -1e30
 """Added to a score to hide a key. It is finite, so that a row of nothing but padding gives no NaN."""
 
-_TOKENS_PER_BLOCK = 240
-"""A multiple of the 5 or 6 rows that XLA's CPU matrix product takes at once."""
-_SCORES_PER_BLOCK = 1 << 14
-"""For each head. A block's attention then stays in a CPU's cache."""
-
 Layer = TypeVar("Layer", bound=nnx.Module)
 
 
@@ -49,8 +45,8 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """Multiplies in the weight's type, and returns float32."""
         weight = self.weight[...]
-        y = jnp.einsum("ti,oi->to", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
-        return y if self.bias is None else y + self.bias[None]
+        y = jnp.dot(weight, x.astype(weight.dtype), preferred_element_type=jnp.float32)
+        return y if self.bias is None else y + self.bias[:, None]
 
 
 class Embedding(nnx.Module):
@@ -91,97 +87,106 @@ class Stack(nnx.Module, Generic[Layer]):
         return jax.lax.scan(apply, x, jnp.arange(start, stop))[0]
 
 
+class SplitLayer(NamedTuple):
+    """A layer, as its self-attention and the work before and after it, which treats each token by itself."""
+
+    project: Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
+    """States -> queries, keys and values."""
+    heads: int
+    bias: jax.Array
+    """`[heads or 1, key, query]`, added to the scores."""
+    finish: Callable[[jax.Array, jax.Array], jax.Array]
+    """States and attended values -> the layer's result."""
+
+
 class Tokens:
-    """A batch of captions as one array `[n * length, ...]` of tokens, padding included."""
+    """A batch of captions as one array `[channels, n * length]`, padding included."""
 
     def __init__(self, visible: jax.Array, dtype: DTypeLike) -> None:
-        """`visible[n, length]` is False for padding that attention ignores. Products are in `dtype`."""
+        """`visible[n, length]` is False for trailing padding that attention ignores. Products take `dtype`."""
         self.visible, self.dtype = visible, dtype
 
     def flatten(self, x: jax.Array) -> jax.Array:
-        return x.reshape(-1, *x.shape[2:])
+        """From `[n, length, channels]`."""
+        return x.reshape(-1, x.shape[-1]).T
 
     def unflatten(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*self.visible.shape, *x.shape[1:])
+        return x.T.reshape(*self.visible.shape, -1)
 
-    def map(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
-        """Applies a function that treats each token by itself."""
-        return function(*arrays)
+    def map(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return function(x)
 
-    def update(self, function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
-        """`map`, for a function whose result replaces its first argument."""
-        return function(x, *others)
+    def apply(self, layer: SplitLayer, x: jax.Array) -> jax.Array:
+        attend = jax.vmap(functools.partial(self._attend, layer), (1, 1, 1, 0), 1)
+        mixed = attend(*(y.reshape(-1, *self.visible.shape) for y in layer.project(x)), self.visible)
+        return layer.finish(x, mixed.reshape(len(mixed), -1))
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, heads: int) -> jax.Array:
-        """`softmax(q kᵀ + bias) v` within each caption. `bias` is `[heads or 1, length, length]`."""
-        q, k, v = map(self.unflatten, (q, k, v))
-        return self.flatten(self._attend(q, k, v, self.visible, bias, heads))
-
-    def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, bias: jax.Array, heads: int
-    ) -> jax.Array:
-        q, k, v = (x.reshape(*visible.shape, heads, -1).astype(self.dtype) for x in (q, k, v))
-        scores = jnp.einsum("nqhc,nkhc->nhqk", q, k, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores + bias[None], MASKED))
-        mixed = jnp.einsum("nhqk,nkhc->nqhc", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-        return mixed.reshape(*visible.shape, -1)
+    def _attend(self, layer: SplitLayer, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+        """Within one caption. The arrays are `[channels, length]`."""
+        q, k, v = (x.reshape(layer.heads, -1, len(visible)).astype(self.dtype) for x in (q, k, v))
+        scores = jnp.einsum("hck,hcq->hkq", k, q, preferred_element_type=jnp.float32)
+        scores = jnp.where(visible[None, :, None], scores + layer.bias, MASKED)
+        weights = jnp.exp(scores - scores.max(axis=1, keepdims=True))
+        mixed = jnp.einsum("hck,hkq->hcq", v, weights.astype(v.dtype), preferred_element_type=jnp.float32)
+        return (mixed / weights.sum(axis=1, keepdims=True)).reshape(-1, len(visible))
 
 
 class PackedTokens(Tokens):
-    """Visible tokens come first in the array, and the rest are never computed. For a CPU.
+    """The captions end to end without their padding, in blocks: `[blocks, channels, tokens]`. For a CPU.
 
-    The work is done in blocks of one size, so a caption's result doesn't depend on the batch around it.
+    Blocks after the last caption are never computed. All blocks have one size, so that a caption's result
+    doesn't depend on the batch around it.
     """
 
-    def __init__(self, visible: jax.Array, dtype: DTypeLike) -> None:
+    def __init__(self, visible: jax.Array, dtype: DTypeLike, width: int) -> None:
         super().__init__(visible, dtype)
-        flat = visible.ravel()
-        size = -(-flat.size // _TOKENS_PER_BLOCK) * _TOKENS_PER_BLOCK
-        self._count = flat.sum()
-        self._places = jnp.maximum(flat.cumsum() - 1, 0).reshape(visible.shape)
-        self._origins = jnp.zeros(size, int).at[jnp.where(flat, self._places.ravel(), size)]
-        self._origins = self._origins.set(jnp.arange(flat.size), mode="drop")
+        # A wide model's weights don't stay in the cache, and are read from memory for each block.
+        self._block = 64 if width <= 1024 else 256
+        self._size = -(-visible.size // self._block) * self._block
+        self._count = visible.sum()
+        self._starts = visible.sum(axis=1).cumsum() - visible.sum(axis=1)
+        self._places = self._starts[:, None] + jnp.arange(visible.shape[1])[None]
 
     def flatten(self, x: jax.Array) -> jax.Array:
-        return jnp.take(super().flatten(x), self._origins, axis=0, mode="clip")
+        places = jnp.where(self.visible, self._places, self._size)
+        rows = jnp.zeros((self._size, x.shape[-1])).at[places].set(x, mode="drop")
+        return rows.reshape(-1, self._block, x.shape[-1]).mT
 
     def unflatten(self, x: jax.Array) -> jax.Array:
-        return _rows(x, self._places, self.visible)
+        rows = jnp.take(x.mT.reshape(self._size, -1), self._places, axis=0, mode="clip")
+        return jnp.where(self.visible[..., None], rows, 0)
 
-    def map(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
-        return _in_blocks(function, arrays, _TOKENS_PER_BLOCK, self._count)
+    def map(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return jax.vmap(function)(x)
 
-    def update(self, function: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
-        def block(index: Any, x: jax.Array) -> jax.Array:
-            start = index * _TOKENS_PER_BLOCK
-            parts = (jax.lax.dynamic_slice_in_dim(y, start, _TOKENS_PER_BLOCK) for y in (x, *others))
-            return jax.lax.dynamic_update_slice_in_dim(x, function(*parts), start, 0)
+    def apply(self, layer: SplitLayer, x: jax.Array) -> jax.Array:
+        # Between the loops each token is a row, so that a caption is one stretch of memory.
+        def project(index: Any, projected: jax.Array) -> jax.Array:
+            # Without the barrier, XLA would transpose each product by swapping its operands.
+            columns = jax.lax.optimization_barrier(jnp.concatenate(layer.project(x[index])))
+            return _with_rows(projected, columns.T, index * self._block)
 
-        return jax.lax.fori_loop(0, -(-self._count // _TOKENS_PER_BLOCK), block, x)
+        def attend(index: Any, mixed: jax.Array) -> jax.Array:
+            # A caption's rows reach into the next captions, whose results then overwrite its own there.
+            start, visible = self._starts[index], self.visible[index]
+            rows = jnp.where(visible[:, None], _rows(projected, start, len(visible)), 0)
+            q, k, v = jnp.split(rows.T, 3)
+            return _with_rows(mixed, self._attend(layer, q, k, v, visible).T, start)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, heads: int) -> jax.Array:
-        def block(places: jax.Array, visible: jax.Array) -> jax.Array:
-            queries, keys, values = (_rows(x, places, visible) for x in (q, k, v))
-            return self._attend(queries, keys, values, visible, bias, heads)
+        def finish(index: Any, x: jax.Array) -> jax.Array:
+            result = layer.finish(x[index], _rows(mixed, index * self._block, self._block).T)
+            return _with_rows(x, result[None], index)
 
-        count, length = self.visible.shape
-        in_use = jnp.max(self.visible.any(axis=1) * (jnp.arange(count) + 1))
-        size = max(1, min(count, _SCORES_PER_BLOCK // length**2))
-        return self.flatten(_in_blocks(block, (self._places, self.visible), size, in_use))
-
-
-def _rows(x: jax.Array, places: jax.Array, visible: jax.Array) -> jax.Array:
-    """Padding gets zeros, so that one caption's overflow can't reach another."""
-    return jnp.where(visible[..., None], jnp.take(x, places, axis=0, mode="clip"), 0)
+        inner = len(jax.eval_shape(layer.project, x[0])[0])
+        blocks, captions = -(-self._count // self._block), (self._starts < self._count).sum()
+        projected = jax.lax.fori_loop(0, blocks, project, jnp.zeros((self._size, 3 * inner)))
+        mixed = jax.lax.fori_loop(0, captions, attend, jnp.zeros((self._size, inner)))
+        return jax.lax.fori_loop(0, blocks, finish, x)
 
 
-def _in_blocks(function: Callable[..., Any], arrays: tuple[jax.Array, ...], size: int, rows: Any) -> Any:
-    """`function(*arrays)` for at least the first `rows`, `size` at a time. The rest are zeros."""
+def _rows(x: jax.Array, start: Any, count: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
 
-    def block(index: Any, results: Any) -> Any:
-        parts = function(*(jax.lax.dynamic_slice_in_dim(x, index * size, size) for x in arrays))
-        update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
-        return jax.tree.map(update, results, parts)
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
-    return jax.lax.fori_loop(0, -(-rows // size), block, zeros)
+def _with_rows(x: jax.Array, rows: jax.Array, start: Any) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(x, rows, start, 0, allow_negative_indices=False)

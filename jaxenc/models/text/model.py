@@ -70,7 +70,9 @@ class TextModel:
             start += member.length
             ids = jnp.where(shifted > 0, shifted - 1, member.tokenizer.pad_id)
             visible = shifted > 0 if member.masked else jnp.ones(ids.shape, bool)
-            tokens = (PackedTokens if packed and self.drops_padding else Tokens)(visible, dtype)
+            tokens = Tokens(visible, dtype)
+            if packed and self.drops_padding:
+                tokens = PackedTokens(visible, dtype, member.config.width)
             depth = member.config.layers if member.depth is None else member.depth
             if isinstance(network, T5Encoder):
                 states = network(ids, tokens, depth)
