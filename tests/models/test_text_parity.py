@@ -9,7 +9,7 @@ from jaxenc.models.text.encoder import load_text_encoder
 from jaxenc.models.text.pipelines import PIPELINES, find_pipeline
 from jaxenc.models.text.settings import TextSettings
 
-QUICK = ["sd1", "sd2", "sdxl", "sd3", "flux1", "pixart_alpha", "pixart_sigma", "wan", "t5_spiece"]
+QUICK = ["sd1", "sd2", "sdxl", "sd3", "flux1", "pixart_alpha", "pixart_sigma", "wan"]
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in CASES if name not in QUICK]
 
 

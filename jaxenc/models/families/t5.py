@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxenc.models.families.text_layers import ACTIVATIONS, Embedding, Linear, SplitLayer, Stack, Tokens, parameter
+from jaxenc.models.families.text_layers import (
+    ACTIVATIONS,
+    Embedding,
+    Linear,
+    SplitLayer,
+    Stack,
+    Tokens,
+    parameter,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

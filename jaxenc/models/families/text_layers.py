@@ -103,7 +103,7 @@ class Tokens:
     """A batch of captions as one array `[channels, n * length]`, padding included."""
 
     def __init__(self, visible: jax.Array, dtype: DTypeLike) -> None:
-        """`visible[n, length]` is False for trailing padding that attention ignores. Products take `dtype`."""
+        """`visible[n, length]` is False for trailing padding that is masked. Products take `dtype`."""
         self.visible, self.dtype = visible, dtype
 
     def flatten(self, x: jax.Array) -> jax.Array:
@@ -117,11 +117,13 @@ class Tokens:
         return function(x)
 
     def apply(self, layer: SplitLayer, x: jax.Array) -> jax.Array:
-        attend = jax.vmap(functools.partial(self._attend, layer), (1, 1, 1, 0), 1)
+        attend: Callable[..., jax.Array] = jax.vmap(functools.partial(self._attend, layer), (1, 1, 1, 0), 1)
         mixed = attend(*(y.reshape(-1, *self.visible.shape) for y in layer.project(x)), self.visible)
         return layer.finish(x, mixed.reshape(len(mixed), -1))
 
-    def _attend(self, layer: SplitLayer, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    def _attend(
+        self, layer: SplitLayer, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
+    ) -> jax.Array:
         """Within one caption. The arrays are `[channels, length]`."""
         q, k, v = (x.reshape(layer.heads, -1, len(visible)).astype(self.dtype) for x in (q, k, v))
         scores = jnp.einsum("hck,hcq->hkq", k, q, preferred_element_type=jnp.float32)

@@ -17,8 +17,9 @@ from jaxenc.models.backend import device_memory, resolve_precision
 from jaxenc.models.cpu.features import has_bfloat16
 from jaxenc.models.downloads import without_secrets
 from jaxenc.models.encoder import CutSample, Encoder, ItemType, Step, Task
+from jaxenc.models.resolve import find_files
 from jaxenc.models.text.captions import PrepareCaption, Tokenizing
-from jaxenc.models.text.files import find_files, find_text_model
+from jaxenc.models.text.files import find_text_model
 from jaxenc.models.text.model import Network, TextModel, describe_model
 from jaxenc.models.text.pipelines import BARE
 from jaxenc.models.text.settings import TextSettings

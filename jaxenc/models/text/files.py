@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxenc.errors import RequestError
-from jaxenc.models import resolve
 from jaxenc.models.checkpoints.locate import Files
 from jaxenc.models.checkpoints.names import some
 from jaxenc.models.checkpoints.reader import blaming
@@ -104,12 +103,6 @@ class ModelFiles:
     root: Folder
     pipeline: Pipeline
     parts: list[PartFiles]
-
-
-def find_files(model: str) -> tuple[Files, str]:
-    """The tree that `--text_model` points into, and the path in it. An autoencoder's preset doesn't apply."""
-    files, path, preset = resolve._locate(model)
-    return files, "" if preset and path == preset.path else path
 
 
 def find_text_model(files: Files, path: str) -> ModelFiles:

@@ -1,4 +1,4 @@
-"""Runs a text encoder on a list of captions without a job, for tests and checks."""
+"""Runs a text encoder on a list of captions without a job."""
 
 import collections
 
@@ -18,7 +18,8 @@ def embed_captions(encoder, captions, platform="cpu", batch_size=8):
         by_length[len(task.items[0])].append((task, records[-1]))
     for length, waiting in by_length.items():
         function, params = encoder.step(ItemType((length,), "int32"), platform)
-        function, params = jax.jit(function), jax.device_put(params)
+        # Compiling takes longer than a small model's work.
+        function = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
         size = min(batch_size, len(waiting))
         for start in range(0, len(waiting), size):
             batch, items = waiting[start : start + size], np.zeros((size, length), np.int32)
