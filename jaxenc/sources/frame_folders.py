@@ -1,0 +1,134 @@
+"""`--input_format=frames`: each folder of numbered pictures is one clip."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
+
+from jaxenc import text
+from jaxenc.errors import SampleError, describe
+from jaxenc.format.notes import Note
+from jaxenc.sources import grouping, splits
+from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.sources.sample import FRAME_FOLDER, MEDIA, PICTURES, File, Sample
+from jaxenc.sources.trees import Entry, Tree, open_tree
+from jaxenc.storage import locations
+
+_FOLDERS_A_UNIT = 100
+_NUMBERED = re.compile(r"(.*?)([0-9]+)([^0-9]*)", re.DOTALL)  # The last number in a name counts.
+_UNEVEN = Note("uneven_frame_numbers", "their frames' numbers have gaps, and were read as if they had none")
+_SEVERAL = Note(
+    "several_frame_sequences",
+    "their folder holds several series of numbered pictures, and each series became a clip",
+)
+
+
+class _Folder(NamedTuple):
+    path: str
+    """Empty for the root. Any other ends with a slash."""
+    files: list[Entry]
+    beside: list[Entry]
+    """`NAME.txt` and the like, beside the folder `NAME`."""
+
+
+class FrameFolders(Source):
+    """A unit is a range of folders' paths."""
+
+    def split(self, index: int) -> list[Unit]:
+        paths = [folder.path for folder in self._folders(open_tree(self.input.url), Unit(index))]
+        chosen = splits.filter_inside(self.context.split, self.input, [_name(path) for path in paths])
+        paths = [path for path in paths if splits.takes_folder(chosen, _name(path))]
+        return [
+            Unit(
+                index,
+                paths[start] if start else None,
+                paths[stop] if stop < len(paths) else None,
+                size=stop - start,
+                notes={"split": chosen} if chosen else None,
+            )
+            for start, stop in even_pieces(len(paths), self.context.shard_size or _FOLDERS_A_UNIT)
+        ]
+
+    def folders(self) -> Iterable[str]:
+        found = self._folders(open_tree(self.input.url), Unit(0))
+        return {posixpath.dirname(_name(folder.path)) for folder in found}
+
+    def stamp(self, unit: Unit) -> str | None:
+        if not locations.is_folder(self.input.url):
+            return None
+        tree, stamp = open_tree(self.input.url), ""
+        for folder in self._folders(tree, unit):
+            entries = [*folder.files, *folder.beside]
+            stamp = locations.short_hash(stamp, [entry.path for entry in entries], tree.stamps(entries))
+        return stamp
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        tree = open_tree(self.input.url)
+        for folder in self._folders(tree, unit):
+            yield from self._samples(tree, folder)
+
+    def _folders(self, tree: Tree, unit: Unit) -> Iterator[_Folder]:
+        """Those in the unit's range that hold a picture or clip, in the sorted order of their paths."""
+        start, stop = unit.start or "", unit.stop
+
+        def walk(path: str, beside: list[Entry], above: tuple[str, ...]) -> Iterator[_Folder]:
+            if (identity := tree.identity(path)) in above:  # A link to a folder that we are already in.
+                return
+            listed = sorted(tree.list(path)[0])
+            entries = [
+                entry for entry in listed if not grouping.is_hidden(entry.path[len(path) :].rstrip("/"))
+            ]
+            files = [entry for entry in entries if not entry.path.endswith("/")]
+            if path >= start and any(_extension(entry) in MEDIA for entry in files):
+                if splits.takes_folder(unit.note("split"), _name(path)):
+                    yield _Folder(path, files, beside)
+            sidecars: dict[str, list[Entry]] = {}
+            for entry in files:
+                if _extension(entry) not in MEDIA:
+                    sidecars.setdefault(posixpath.splitext(entry.path)[0] + "/", []).append(entry)
+            for inner in (entry.path for entry in entries if entry.path.endswith("/")):
+                if (inner >= start or start.startswith(inner)) and (stop is None or inner < stop):
+                    yield from walk(inner, sidecars.get(inner, []), (*above, identity))
+
+        return walk("", [], ())
+
+    def _samples(self, tree: Tree, folder: _Folder) -> Iterator[Sample]:
+        series: dict[str, list[tuple[int, str]]] = {}
+        sidecars = {_extension(entry): entry for entry in folder.beside}
+        for entry in folder.files:
+            stem = posixpath.splitext(entry.path[len(folder.path) :])[0]
+            numbered = _NUMBERED.fullmatch(stem)
+            if numbered and _extension(entry) in PICTURES:
+                series.setdefault(f"{numbered[1]}#{numbered[3]}", []).append((int(numbered[2]), entry.path))
+            elif _extension(entry) in MEDIA:
+                problem = "it isn't a numbered picture, and --input_format=frames reads nothing else"
+                yield Sample(text.from_file_name(folder.path + stem), problem=problem)
+            elif stem.isalpha() and _extension(entry) in ("txt", "json", "cls"):
+                sidecars[text.from_file_name(f"{stem}.{_extension(entry)}")] = entry
+        for pattern, frames in sorted(series.items()):
+            frames.sort()
+            key = _name(folder.path) or text.from_file_name(posixpath.basename(self.input.url))
+            sample = Sample(key)
+            if len(series) > 1:
+                sample = Sample(f"{key}:{text.from_file_name(pattern)}", notes=[_SEVERAL])
+            steps = {after[0] - before[0] for before, after in itertools.pairwise(frames)}
+            if 0 in steps:
+                sample.problem = "two of its frames have the same number"
+            elif len(steps) > 1:
+                sample.notes.append(_UNEVEN)
+            urls = tuple(locations.join(self.input.url, path) for _, path in frames)
+            sample.members[FRAME_FOLDER] = File(locations.join(self.input.url, folder.path), urls)
+            try:
+                sample.members |= {name: tree.read(it.path, clip=False) for name, it in sidecars.items()}
+            except SampleError as error:
+                sample.problem = describe(error)
+            yield sample
+
+
+def _name(path: str) -> str:
+    return text.from_file_name(path.rstrip("/"))
+
+
+def _extension(entry: Entry) -> str:
+    return posixpath.splitext(entry.path)[1][1:].lower()
