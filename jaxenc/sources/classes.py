@@ -39,6 +39,8 @@ def read_list(url: str, encoding: str | None, timeout: float) -> tuple[str, ...]
         )
     if names[0][0] in "[{" and names[-1][-1] in "]}":
         raise RequestError("--classes: the file looks like JSON; give the class names, one a line")
+    if all(re.match(r"n\d{8}[\s,]", name) for name in names):  # ImageNet's `n01440764 tench, Tinca tinca`
+        return tuple(name[:9] for name in names)
     return tuple(names)
 
 

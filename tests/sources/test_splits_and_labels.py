@@ -205,6 +205,11 @@ def test_a_list_whose_numbering_is_in_doubt_is_refused(tmp_path, content, cause)
         classes.read_list(str(tmp_path / "c.txt"), None, 1)
 
 
+def test_imagenets_list_gives_its_wordnet_ids(tmp_path):
+    write({"c.txt": "n01440764 tench, Tinca tinca\nn01443537 goldfish\n"}, tmp_path)
+    assert classes.read_list(str(tmp_path / "c.txt"), None, 1) == ("n01440764", "n01443537")
+
+
 ROWS = json.dumps([{"image": "https://example.com/a.jpg"}])
 
 
