@@ -6,7 +6,7 @@ import posixpath
 import shlex
 from collections.abc import Iterator
 
-from jaxenc.errors import SampleError
+from jaxenc.errors import RequestError, SampleError
 from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.sources import classes, splits
 from jaxenc.sources.base import Context, Input
@@ -47,6 +47,8 @@ def warnings(
 ) -> Iterator[str]:
     in_first = {sample.folder() for sample in samples if not sample.problem}
     folders = in_first.union(*contents.folders.values())
+    at_top = (inputs[index] for index, own in contents.folders.items() if "" in own and len(inputs) > 1)
+    folders.update(input.name for input in at_top if input.format == "folder")  # As from --input='data/*'.
     yield from _of_splits(reading, inputs, contents, samples)
     masks = list(_of_mask_folders(inputs, contents))
     yield from masks
@@ -79,21 +81,29 @@ def _of_splits(
 ) -> Iterator[str]:
     wanted = reading.input_split
     seen = _splits_seen(inputs, contents, wanted)
-    if wanted is None and splits.are_several(seen):
+    in_paths = splits.found_in(map(Sample.folder, samples)) if not seen else set()
+    in_column = {value for value in _values(samples, "split") if isinstance(value, str)}
+    if "split" in reading.names_used() or not any(map(splits.is_split_folder, in_column)):
+        in_column = set()
+    has_effect = seen or any(unit.note("split") for unit in contents.units if in_paths)
+    if wanted and not has_effect and not any(input.format == "tfds" for input in inputs):
+        if not all(splits.is_same(name, wanted) for name in in_paths | in_column):
+            raise RequestError(
+                f"--input_split={wanted} goes by the names of the input's folders and files, but here the rows "
+                f"are of {splits.listed(in_paths | in_column)}. Pick them with --where, as in "
+                f"--where=\"split == '{wanted}'\", or give the pictures' folder as --input"
+            )
+        yield f"--input_split={wanted}: no folder or file is named after a split, so all is encoded"
+    if wanted is None and splits.are_several(seen | in_paths):
         yield (
-            f"the splits {splits.listed(seen)} are merged into one dataset. "
+            f"the splits {splits.listed(seen | in_paths)} are merged into one dataset. "
             "Give --input_split=NAME to encode one of them"
         )
-    elif wanted and not seen and not any(input.format == "tfds" for input in inputs):
-        if not splits.found_in(map(Sample.folder, samples), wanted):
-            yield f"--input_split={wanted}: no folder or file is named after a split, so all is encoded"
-    in_column = {value for value in _values(samples, "split") if isinstance(value, str)}
-    if splits.are_several(in_column) and any(map(splits.is_split_folder, in_column)):
-        if "split" not in reading.names_used():
-            yield (
-                f"the field `split` holds {splits.listed(in_column)}, which are merged into one dataset. "
-                f"--input_split goes by names of files; give --where=\"split == 'train'\" to encode one"
-            )
+    if splits.are_several(in_column):
+        yield (
+            f"the field `split` holds {splits.listed(in_column)}, which are merged into one dataset. "
+            "--input_split goes by names of files; give --where=\"split == 'train'\" to encode one"
+        )
 
 
 def _of_mask_folders(inputs: list[Input], contents: Contents) -> Iterator[str]:

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 from jaxenc import text
 from jaxenc.errors import SampleError, describe
@@ -30,6 +31,8 @@ _Listed = tuple[Sample, grouping.Files]
 class Folder(Source):
     """A unit is a range of paths, so files may be mended, added or removed in one that isn't finished."""
 
+    lone_class: tuple[str, dict[str, Any]] | None = None
+    """The name of its only folder, which is a class if other inputs have it; and the notes to label it."""
     _metadata: tuple[object, Metadata] | None = None
 
     def open_tree(self) -> Tree:
@@ -90,7 +93,11 @@ class Folder(Source):
         names = own | classes.of_tree(self._in_other_splits)
         known = set(map(comparable, names))
         is_listed = bool(names) and known <= set(self.context.listed_classes)
-        if (len(names) < 2 and not is_listed) or self._is_from_img2dataset(own):
+        notes = {"labelled": True, "top": top} if top else {"labelled": True}
+        if self._is_from_img2dataset(own):
+            return unit
+        if len(names) < 2 and not is_listed:
+            self.lone_class = (min(names), notes) if names else None
             return unit
         self.classes = sorted(names)
         log = self.context.progress.log
@@ -101,7 +108,7 @@ class Folder(Source):
             where = f"such as those in {posixpath.join(self.input.name, lost[0])}"
             count = counted(sum(taken[folder] for folder in lost), "picture")
             log(f"warning: no label for {count} outside the class folders, {where}")
-        return unit.with_notes(labelled=True, top=top) if top else unit.with_notes(labelled=True)
+        return unit.with_notes(**notes)
 
     @functools.cached_property
     def _in_other_splits(self) -> list[str]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxenc.errors import RequestError, StorageError, UnitError, describe
 from jaxenc.sources import classes, splits
@@ -37,7 +38,7 @@ def split_inputs(
 ) -> Contents:
     """`other_splits` gives the inputs that `--input_split` left out, whose classes are numbered too."""
     found, by_place, stated = Contents(), set[str](), dict[tuple[str, ...], Input]()
-    expected, damage = 0, None
+    expected, damage, lone = 0, None, dict[int, tuple[str, dict[str, Any]]]()
     for index, input in enumerate(inputs):
         context.progress.start(f"looking through {input.name}")
         source = plain_source(input, context)
@@ -47,16 +48,25 @@ def split_inputs(
         damage = damage or (source.damage and f"{input.name}: {source.damage}")
         if isinstance(source, Folder) and not source.damage:
             found.folders[index] = set(source.folders_if_cheap())
+            if source.lone_class:
+                lone[index] = source.lone_class
         by_place |= _classes_by_place(source)
         if whole.classes and not context.labels and not isinstance(source, Folder | WebDataset):
             stated.setdefault(tuple(whole.classes), input)
         expected += sum(unit.size or 0 for unit in units)
         if limit is not None and expected >= 2 * limit and not context.labels:
             break  # Plenty: the rest of a huge dataset needn't be opened.
-    if (by_place or context.labels) and not context.listed_classes:
-        if damage:
-            raise UnitError(f"{damage}, so the classes can't be numbered; repair it first")
-        by_place |= _classes_of_other_splits(inputs, other_splits(), context)
+    if (by_place or lone or context.labels) and not context.listed_classes:
+        others = other_splits()
+        theirs = _classes_of_other_splits(others, context)
+        if by_place or context.labels or any(name in theirs for name, _ in lone.values()):
+            if damage:
+                raise UnitError(f"{damage}, so the classes can't be numbered; repair it first")
+            by_place |= theirs
+            if not others:
+                _warn_if_numbered_alone(inputs, context)
+    labelled = {index: notes for index, (name, notes) in lone.items() if name in by_place}
+    found.units = [u.with_notes(**labelled[u.input]) if u.input in labelled else u for u in found.units]
     found.classes = _numbered(by_place, stated, context)
     return found
 
@@ -83,7 +93,7 @@ def _classes_by_place(source: Source) -> set[str]:
     return {name for name in names if name and not classes.is_generic(name)}
 
 
-def _classes_of_other_splits(inputs: Sequence[Input], others: Sequence[Input], context: Context) -> set[str]:
+def _classes_of_other_splits(others: Sequence[Input], context: Context) -> set[str]:
     names: set[str] = set()
     quiet = dataclasses.replace(context.progress, log=lambda line: None)
     for input in others:
@@ -94,14 +104,17 @@ def _classes_of_other_splits(inputs: Sequence[Input], others: Sequence[Input], c
             if source.damage:
                 raise UnitError(f"{input.name}: {source.damage}, so the classes can't be numbered")
             names |= _classes_by_place(source)
+    return names
+
+
+def _warn_if_numbered_alone(inputs: Sequence[Input], context: Context) -> None:
     own = set(splits.of_inputs(inputs))
     is_one_split = len(own) == 1 and not splits.is_same(own.pop() or "train", "train")
-    if is_one_split and not others and inputs[0].format != "folder":
+    if is_one_split and inputs[0].format != "folder":
         context.progress.log(
             f"warning: the classes of {inputs[0].name} are numbered by themselves. If it lacks a class that "
             "another split has, their labels will differ; --classes gives both one list"
         )
-    return names
 
 
 def _numbered(by_place: set[str], stated: dict[tuple[str, ...], Input], context: Context) -> list[str]:

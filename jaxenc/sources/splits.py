@@ -114,7 +114,7 @@ def choose(inputs: list[Input], wanted: str, log: Callable[[str], None]) -> list
     """The inputs that are the split `wanted` by their names, and those that may hold it."""
     names = of_inputs(inputs, wanted)
     chosen = {name for name in names if name == wanted} or {n for n in names if n and is_same(n, wanted)}
-    names_decide = bool(chosen) and len(set(names) - {None}) > 1
+    names_decide = (bool(chosen) or all(names)) and len(set(names) - {None}) > 1
     kept, left_out = [], []
     for input, name in zip(inputs, names, strict=True):
         looks_inside = input.format == "tfds" or (input.format in _HOLD_SPLITS and not names_decide)

@@ -219,7 +219,8 @@ class WebDataset(Source):
             if wanted(key) or (not has_media(files) and tar.is_archive(files[0][1].name)):
                 split = splits.of_folder(key.rpartition("/")[0])
                 first_split = first_split or split
-                notes = [_MERGED] if split and split != first_split and not self.context.split else []
+                is_other = split and first_split and splits.are_several((split, first_split))
+                notes = [_MERGED] if is_other else []
                 yield self._sample(unit, inner, key, files, None, notes)
         for name in samples.archives:  # Last, so that they move no sample's place, which seeds its crop.
             yield Sample(nested_tars.full_key(inner, name), problem=INNER_ARCHIVE)

@@ -121,7 +121,9 @@ class Zip(Folder):
         """`zip -r pets.zip pets` puts `pets/` before every class."""
         paths = [f"{folder}/" for folder in folders]
         shared = os.path.commonprefix(paths)  # noqa: RUF071 - It is cut at a slash.
-        return shared[: shared.rfind("/") + 1].lstrip("/") if len(paths) > 1 else ""
+        if len(paths) == 1:  # The last folder may be a class that other inputs have too.
+            shared = shared[:-1]
+        return shared[: shared.rfind("/") + 1].lstrip("/")
 
     def stamp(self, unit: Unit) -> str | None:
         return Source.stamp(self, unit)

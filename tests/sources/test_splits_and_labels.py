@@ -110,6 +110,18 @@ def test_the_hubs_splits_may_have_any_name(cli, pixels):
     assert "train, train_extra, unsupervised are merged" in pixels("d")
 
 
+def test_a_split_with_one_class_takes_its_number_from_the_others(tree, encode):
+    write({"zips/test.zip": zip_bytes({"cat/0.png": png(0)}), "d/test/cat/0.png": png(0)})
+    for arguments in ("zips --input_split=test", "d/test", "zips"):
+        assert encode(*arguments.split())[0]["label"] == 2
+
+
+def test_splits_in_a_tables_rows_are_not_merged_in_silence(tree, pixels):
+    write({"x.csv": "path,split\nd/val/cat/0.png,val\nd/train/ant/0.png,train\n"})
+    assert "Pick them with --where" in pixels("x.csv", "--input_split=train", exit=2)
+    assert "the field `split` holds train, val" in pixels("x.csv")
+
+
 def test_metadata_rows_of_another_split_are_not_missing(encode, status):
     rows = "".join(f"{name},{name[:3]}\n" for name in TREE)
     write(TREE | {"metadata.csv": f"file_name,text\n{rows}"}, "d")
@@ -130,7 +142,12 @@ def test_splits_named_after_a_year_are_no_classes(encode):
 
 @pytest.mark.parametrize(
     ("spec", "advice"),
-    [("x.tar", "--labels=folder"), ("x.tgz", "--labels=folder"), ("by_class/train", "--labels=shard")],
+    [
+        ("x.tar", "--labels=folder"),
+        ("x.tgz", "--labels=folder"),
+        ("d/train/*", "--labels=folder"),
+        ("by_class/train", "--labels=shard"),
+    ],
 )
 def test_labels_that_would_be_lost_draw_a_warning(tree, pixels, spec, advice):
     assert advice in pixels(spec)
