@@ -89,7 +89,7 @@ def _of_splits(
     if wanted and not has_effect and not any(input.format == "tfds" for input in inputs):
         if not all(splits.is_same(name, wanted) for name in in_paths | in_column):
             raise RequestError(
-                f"--input_split={wanted} goes by the names of the input's folders and files, but here the rows "
+                f"--input_split={wanted} goes by the names of the input's folders and files, but the rows "
                 f"are of {splits.listed(in_paths | in_column)}. Pick them with --where, as in "
                 f"--where=\"split == '{wanted}'\", or give the pictures' folder as --input"
             )

@@ -35,7 +35,6 @@ def divided(url, **settings):
     return WebDataset(input, context), units
 
 
-@pytest.mark.xfail(reason="needs pipeline/read.py to follow the note origin_unit", strict=False)
 def test_records_and_crops_stay_the_same_in_this_and_later_inputs(cli, encode):
     write(
         {"a.tar": tar_bytes(captioned(range(10), 30)), "b.tgz": gzip.compress(tar_bytes(captioned([10], 30)))}

@@ -37,7 +37,10 @@ def test_each_split_keeps_its_pictures_labels_and_class_names(splits, encode, pi
         rows.to_parquet(f"parquet/data/{split}-00000-of-00001.parquet")
     for output, (split, labels) in zip(("out", "out1"), LABELS.items(), strict=True):
         records = encode(form, f"--input_split={split}")
-        assert (column(records, "label"), jaxenc.open_dataset(output).manifest["classes"]) == (labels, CLASSES)
+        assert (column(records, "label"), jaxenc.open_dataset(output).manifest["classes"]) == (
+            labels,
+            CLASSES,
+        )
         np.testing.assert_array_equal(column(records, "image_codes"), [noise(n) for n in range(len(labels))])
     assert "train, validation are merged" in pixels(form, "--output=merged")
 
