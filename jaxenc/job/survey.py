@@ -13,7 +13,7 @@ from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources import inputs as input_specs
 from jaxenc.sources import planning, progress
 from jaxenc.sources.base import Context, Input, Unit
-from jaxenc.sources.sample import CLIPS, MEDIA, Sample
+from jaxenc.sources.sample import CLIPS, FRAME_FOLDER, MEDIA, Sample
 from jaxenc.sources.tar_samples import INNER_ARCHIVE
 from jaxenc.transforms import fetch, layout, video
 from jaxenc.transforms.fields import Fields
@@ -121,7 +121,7 @@ def _has_clip(sample: Sample, found: layout.Layout) -> bool:
     with contextlib.suppress(SampleError):
         for slot in found.roles(sample).images:
             path = fetch.reference(sample.columns[slot.source]) if slot.is_column else None
-            if slot.extension in CLIPS or fetch.extension(path or "") in CLIPS:
+            if slot.extension in CLIPS - {FRAME_FOLDER} or fetch.extension(path or "") in CLIPS:
                 return True
     return False
 

@@ -3,6 +3,7 @@
 from jaxenc.sources.base import Context, Format, Input, Source
 from jaxenc.sources.converted import Converted
 from jaxenc.sources.folder import Folder
+from jaxenc.sources.frame_folders import FrameFolders
 from jaxenc.sources.joins import joined
 from jaxenc.sources.labels import labelled
 from jaxenc.sources.memory import Memory
@@ -16,6 +17,7 @@ FORMATS = {
     **TABLE_FORMATS,
     "zip": Format(Zip, ("zip",)),
     "folder": Format(Folder),
+    "frames": Format(FrameFolders),
     "zips_with_metadata": Format(ZipsWithMetadata),
     "tfds": Format(Tfds),
     "converted": Format(Converted),

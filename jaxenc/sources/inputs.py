@@ -49,7 +49,7 @@ def require_present(inputs: Sequence[Input]) -> None:
 def contents(input: Input, access: Access) -> str:
     """A few words on an input in which no sample was found."""
     files: Iterable[str] = ()
-    if input.format == "folder":
+    if input.format in ("folder", "frames"):
         files = itertools.islice(detect.files_under(input.url), 10)
     elif input.format == "zip" and locations.scheme(input.url) != "pipe":
         files = ZipFile(input.url, access).first_names(10)
@@ -91,6 +91,8 @@ def _matches(pattern: str, format: str | None) -> Iterator[Found]:
     urls = sorted(url for url in urls if "__MACOSX" not in url.split("/"))
     if not urls:
         raise RequestError(f"nothing matches {pattern}")
+    if format == "frames":  # `*` also matches the captions beside the folders.
+        urls = [url for url in urls if locations.is_folder(url)] or urls
     if format not in (None, "folder"):
         chosen = urls
     else:  # `*` also matches sidecars, READMEs and statistics.

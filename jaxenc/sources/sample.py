@@ -27,7 +27,9 @@ PICTURES = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp tif tiff ppm pgm pbm pnm avif heic heif jp2 j2k jxl tga psd "
     "ico mpo qoi".split()
 )
-CLIPS = frozenset("mp4 m4v mov mkv webm avi mpg mpeg wmv flv ogv 3gp mts m2ts".split())
+FRAME_FOLDER = "frame_folder"
+"""Stands for the extension of a clip that is a folder of numbered pictures."""
+CLIPS = frozenset([*"mp4 m4v mov mkv webm avi mpg mpeg wmv flv ogv 3gp mts m2ts".split(), FRAME_FOLDER])
 MEDIA = PICTURES | CLIPS
 MASK_NAMES = frozenset(
     "mask masks seg segmask segmasks seg_mask segmentation segmentation_mask annotation label labels".split()
@@ -59,6 +61,8 @@ class File(NamedTuple):
     """A clip that stays where it is, since only its first frames may be wanted."""
 
     url: str
+    frames: tuple[str, ...] = ()
+    """For a folder of numbered pictures, their URLs in order."""
 
 
 def read_file(url: str, *, clip: bool = False, look_in_zips: bool = True) -> bytes | File:
@@ -189,9 +193,10 @@ def _digest(value: Any, running: int) -> int:
         return running
     if isinstance(value, File):
         digest = xxh3_64(seed=running)
-        with open_uncached(value.url, timeout=300) as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        for url in value.frames or [value.url]:
+            with open_uncached(url, timeout=300) as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
         return digest.intdigest()
     if isinstance(value, np.ndarray):
         return xxh3_64_intdigest(value.tobytes(), running)

@@ -18,7 +18,7 @@ _DECORATED = re.compile(
 _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORD})(?:set)?(\d{{4}}(?!\d))?(?![a-z])", re.I)
 _HUB_SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-_HOLD_SPLITS = ("folder", "zip", "zips_with_metadata", "webdataset")
+_HOLD_SPLITS = ("folder", "frames", "zip", "zips_with_metadata", "webdataset")
 
 
 def is_plain(name: str) -> bool:

@@ -125,8 +125,7 @@ class Zip(Folder):
             shared = shared[:-1]
         return shared[: shared.rfind("/") + 1].lstrip("/")
 
-    def stamp(self, unit: Unit) -> str | None:
-        return Source.stamp(self, unit)
+    stamp = Source.stamp  # That of the one file, which a job asks for once for all its units.
 
 
 class ZipsWithMetadata(Zip):
