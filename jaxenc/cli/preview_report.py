@@ -4,45 +4,87 @@ import math
 from collections.abc import Iterator
 
 from jaxenc.cli import display
+from jaxenc.dataset.movie import DEFAULT_FPS
 from jaxenc.dataset.preview import Preview
-from jaxenc.wording import byte_size
+from jaxenc.dataset.preview_samples import FirstSamples
+from jaxenc.wording import byte_size, counted
 
 _CLEARLY_BETTER = 0.5  # dB. The wrong range costs `tiny` from 0.7 to 2.
 
 
 def preview_lines(found: Preview, grid: str) -> Iterator[str]:
-    model = found.tokenizer
-    yield f"Model {model.name}: pixel range {model.pixel_range}, {model.precision} precision."
-    yield f"First samples: {found.written} usable, {found.filtered} filtered, {len(found.skips)} skipped."
+    samples = found.samples
+    yield from (f"{summary}." for summary in found.summaries)
+    skipped = len(samples.skips)
+    yield f"First samples: {samples.written} usable, {samples.filtered} filtered, {skipped} skipped."
+    yield from _fields(samples)
+    if found.buckets:
+        sizes = ["{}x{}".format(*size) for size in found.buckets]
+        counts = ", ".join(f"{count} at {sizes[bucket]}" for bucket, count in samples.buckets.most_common())
+        yield f"Buckets ({len(samples.buckets)} of {len(sizes)} so far): {counts}."
+    yield from _trouble(samples)
+    yield from _quality(found, grid)
+    yield from _estimates(found)
+
+
+def _fields(samples: FirstSamples) -> Iterator[str]:
     yield "Fields:"
-    for name, field in found.fields.items():
-        kind = f"{field['dtype']} {field['shape']}" if field["type"] == "tensor" else field["type"]
-        share = f" (in {field['count']} of {found.written})" if field["count"] != found.written else ""
+    for name, field in samples.schema.fields.items():
+        kind = field["type"]
+        if kind == "tensor":
+            sides = zip(field["shape"], field["largest"], strict=True)
+            shape = ", ".join(f"up to {most}" if side is None else str(side) for side, most in sides)
+            kind = f"{field['dtype']} [{shape}]"
+        share = f" (in {field['count']} of {samples.written})" if field["count"] != samples.written else ""
         yield f"  {name}: {kind}{share}"
-    for skip in found.skips[:5]:
+    sizes = samples.field_bytes.most_common()
+    sizes.append(("overhead", samples.stored_bytes - samples.field_bytes.total()))
+    shares = ", ".join(f"{name} {_percent(size / samples.stored_bytes)}" for name, size in sizes)
+    yield f"A record takes {byte_size(samples.stored_bytes / samples.written)} on average: {shares}."
+
+
+def _percent(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def _trouble(samples: FirstSamples) -> Iterator[str]:
+    for note, keys in samples.notes.items():
+        line = f"{counted(len(keys), 'record')}: {note.message.rstrip('.')} (the first is {keys[0]})."
+        yield f"warning: {line}" if note.is_warning else line
+    for skip in samples.skips[:5]:
         yield f"Skipped {skip.key}: {skip.reason}"
-    for failure in found.failures:
+    for failure in samples.failures:
         yield f"warning: {failure.input} can't be read to its end: {failure.failure}"
-    quality = "lossless" if math.isinf(found.psnr) else f"{found.psnr:.1f} dB"
-    yield f"PSNR: {quality} on {found.tried} pictures. {found.grid} shows each beside its reconstruction."
+
+
+def _quality(found: Preview, grid: str) -> Iterator[str]:
+    model, (pictures, psnr, gain, codes_used, agreement) = found.tokenizer, found.quality
+    quality = "lossless" if math.isinf(psnr) else f"{psnr:.1f} dB"
+    tried = counted(pictures, "picture")
+    yield f"PSNR: {quality} on {tried}. {found.grid} shows originals beside their reconstructions."
     if found.grid != grid:
         yield "It is there because a picture in this folder would be encoded with the rest."
-    if found.other_psnr is not None and found.other_psnr > found.psnr + _CLEARLY_BETTER:
+    if clip := found.samples.first_clip:
+        rate = f"{clip.fps:g}" if clip.fps else f"an assumed {DEFAULT_FPS:g}"
+        if found.movie:
+            yield f"{found.movie} plays the first clip beside its reconstruction, at {rate} frames a second."
+        else:
+            yield "--clip_format=mp4 also writes the first clip as a playable file."
+    if gain is not None and gain > _CLEARLY_BETTER:
         other = "unit" if model.pixel_range == "signed" else "signed"
         yield (
-            f"warning: --pixel_range={other} reconstructs clearly better ({found.other_psnr:.1f} dB). "
+            f"warning: --pixel_range={other} reconstructs clearly better (by {gain:.1f} dB). "
             "Keep this range only if the codes must match a model that was trained with it."
         )
-    if found.codes_used:
-        distinct, drawn = found.codes_used
+    if codes_used:
+        distinct, drawn = codes_used
         yield f"Codebook use: {distinct:,} of {model.codebook_size:,} codes, in {drawn:,} tokens."
-    if found.agreement is not None and math.isnan(found.agreement):
+    if agreement is not None and math.isnan(agreement):
         yield f"Precision: only {model.precision} gives finite values for this model."
-    elif found.agreement is not None and model.kind == "vq":
-        yield f"Precision: fast and exact agree on {found.agreement:.2%} of codes."
-    elif found.agreement is not None:
-        yield f"Precision: fast and exact moments agree to a relative error of {found.agreement:.1e}."
-    yield from _estimates(found)
+    elif agreement is not None and codes_used:
+        yield f"Precision: fast and exact agree on {agreement:.2%} of codes."
+    elif agreement is not None:
+        yield f"Precision: fast and exact moments agree to a relative error of {agreement:.1e}."
 
 
 def _estimates(found: Preview) -> Iterator[str]:
@@ -51,6 +93,6 @@ def _estimates(found: Preview) -> Iterator[str]:
     limit = "input" if rate == found.input_rate else "device"
     yield f"Speed on this machine: input {display.rate(found.input_rate)}{device}. The {limit} limits it."
     inputs = found.inputs or 1_000_000
-    whole = f"the whole job, about {inputs:,} inputs" if found.inputs else "each million inputs"
-    seconds, size = inputs * found.images_an_input / rate, found.size(inputs)
+    whole = f"the whole job, about {counted(inputs, 'input')}" if found.inputs else "each million inputs"
+    seconds, size = inputs * found.samples.images / found.samples.inputs / rate, found.size(inputs)
     yield f"Estimated time and size of {whole}: {display.duration(seconds)}, {byte_size(size)}."

@@ -1,4 +1,4 @@
-"""Tries a job on a few samples, and writes nothing but a picture."""
+"""Tries a job on a few samples, and writes nothing but a sheet, and a clip if asked."""
 
 import contextlib
 import dataclasses
@@ -6,31 +6,35 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
+from jaxenc.dataset import movie
+from jaxenc.dataset.preview_quality import Quality, Trial, quality_of
+from jaxenc.dataset.preview_samples import PICTURES, Clip, FirstSamples, Item, frame_count
 from jaxenc.dataset.sheet import Sheet
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.format import records
-from jaxenc.format.specs import stored_bytes
 from jaxenc.job import capacity
 from jaxenc.job.plan import Plan
 from jaxenc.job.request import Request
 from jaxenc.job.settings import EncodeSettings
 from jaxenc.machine import usable_cores
+from jaxenc.models.picture_encoder import PictureEncoder
 from jaxenc.models.tokenizer import Tokenizer
 from jaxenc.options import option, require_at_least
-from jaxenc.pipeline.chunks import Chunk, Skip, StepKey
-from jaxenc.pipeline.read import Reader, Tally, UnitEnd
-from jaxenc.pipeline.run import Work, load
+from jaxenc.pipeline.chunks import StepKey
+from jaxenc.pipeline.read import Reader, Tally
+from jaxenc.pipeline.run import Work
 from jaxenc.sources.base import Input
 from jaxenc.storage import locations
 
-_MAX_UNITS = 8
 _GRID = "preview.png"
+_MOST_SHAPES = 4  # Each is compiled.
 _COUNTING_SECONDS = 5
-_RECORD_OVERHEAD, _SHARD_OVERHEAD, _LEAST_SHARD = 90, 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
+_LONG_STEP_SECONDS = 2
+_SHARD_OVERHEAD, _LEAST_SHARD = 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,7 @@ class PreviewSettings(EncodeSettings):
     output: str = option("", "Ignored, so that encode's command line works here as it is.")
     grid: str = option(_GRID, "The PNG file for the originals beside their reconstructions.")
     samples: int = option(8, "How many pictures to try.")
+    clip_format: Literal["png", "mp4"] = option("png", "mp4 also writes the first clip, beside the --grid.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,101 +52,69 @@ class PreviewSettings(EncodeSettings):
 @dataclasses.dataclass
 class Preview:
     tokenizer: Tokenizer
+    summaries: list[str]
+    """Of the encoders."""
     grid: str
-    fields: dict[str, dict[str, object]]
-    skips: list[Skip]
-    failures: list[UnitEnd]
-    written: int
-    filtered: int
-    tried: int
-    """The pictures that went through the model."""
-    psnr: float
-    other_psnr: float | None
-    """With the other pixel range."""
-    codes_used: tuple[int, int] | None
-    """Distinct codes, and codes in all."""
-    agreement: float | None
-    """Between `fast` and `exact`: the share of equal codes, or the relative error of the moments.
-
-    NaN if the precision that wasn't chosen overflows.
-    """
+    movie: str | None
+    samples: FirstSamples
+    buckets: Sequence[Sequence[int]] | None
+    quality: Quality
     input_rate: float
     device_rate: float | None
-    """Images a second."""
+    """Images a second, through all the encoders."""
     inputs: int | None
     """In the whole job, where that can be estimated."""
-    images_an_input: float
-    bytes_an_input: float
     shards: int
 
     def size(self, inputs: int) -> float:
         """Bytes of output."""
         shards = self.shards if self.inputs else 0
-        return max(inputs * self.bytes_an_input + shards * _SHARD_OVERHEAD, shards * _LEAST_SHARD)
+        records = inputs * self.samples.stored_bytes / self.samples.inputs
+        return max(records + shards * _SHARD_OVERHEAD, shards * _LEAST_SHARD)
 
 
 def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
     inputs = settings.reading.find_inputs(log)
     grid = _outside(settings.grid, inputs)
-    sheet = Sheet(grid)
+    sheet = Sheet(grid, with_movie=settings.clip_format == "mp4")
     request = Request.of(settings, inputs, log)
-    tokenizer, plan = request.encoders[0].tokenizer, request.make_plan(log)  # type: ignore[attr-defined]
-    lane = request.work(plan, range(len(plan.units)))
-    records.serialize({})  # Its import would be taken for the loader's time.
-    started, cpu_started = time.perf_counter(), time.process_time()
-    chunks = _first_chunks(lane, settings.samples * (64 if settings.reading.where else 4), settings.samples)
-    loading, computing = time.perf_counter() - started, time.process_time() - cpu_started
-    failures = [chunk.end for chunk in chunks if chunk.end and chunk.end.failure]
-    skips = [sample for chunk in chunks for sample in chunk.samples if isinstance(sample, Skip)]
-    kept = [sample[0] for chunk in chunks for sample in chunk.samples if not isinstance(sample, Skip)]
-    filtered = sum(chunk.filtered for chunk in chunks)
-    if not kept:
-        if failures:
-            raise UnitError(f"{failures[0].input} failed: {failures[0].failure}")
-        first = f" The first: {skips[0].key}: {skips[0].reason}" if skips else ""
-        raise RequestError(
-            f"none of the first samples is usable: {filtered} filtered, {len(skips)} skipped.{first}"
-        )
-    schema = records.Schema()
-    for sample in kept:
-        schema.add(sample.signature, 1)
-    key = next(key for chunk in chunks for key in chunk.items)
-    frames = np.concatenate([chunk.items[key] for chunk in chunks if key in chunk.items])
-    originals = frames[:: max(1, len(frames) // settings.samples)][: settings.samples]
-    encoded, device_rate, on_cpu = _encode_timed(request, key, originals)
-    rebuilt = tokenizer.decode(encoded)
-    sheet.save([picture for pair in zip(originals, rebuilt, strict=True) for picture in pair], together=2)
-    size = capacity.estimate(plan, lane, request.encoded_bytes(plan))
+    encoder, plan = request.encoders[PICTURES], request.make_plan(log)
+    assert isinstance(encoder, PictureEncoder)
+    tokenizer, work = encoder.tokenizer, request.work(plan, range(len(plan.units)))
+    samples = FirstSamples(settings.samples, tokenizer.time_stride)
+    samples.read(work, is_filtered=bool(settings.reading.where), has_buckets=bool(plan.buckets))
+    _require_usable(samples)
+    steps = _TimedSteps(request)
+    trials = [
+        trial
+        for key, items in _chosen(samples, settings.samples).items()
+        for trial in _trials(tokenizer, items, steps.run(key, items))
+    ]
+    sheet.save([picture for trial in trials for picture in _pairs(trial, settings.samples)], together=2)
+    movie_path = None
+    if settings.clip_format == "mp4" and samples.first_clip:
+        movie_path = sheet.save_movie(_side_by_side(tokenizer, samples.first_clip, trials))
+    elif settings.clip_format == "mp4":
+        log("warning: --clip_format=mp4 had no effect: the first samples are all stills.")
+    device_seconds = steps.seconds_for(samples)
+    size = capacity.estimate(plan, work, request.encoded_bytes(plan))
     workers, threads, _, _ = capacity.fit(
-        size, len(plan.units), 1 << 50, settings.loader_workers, model_on_cpu=on_cpu, log=log
+        size, len(plan.units), 1 << 50, settings.loader_workers, model_on_cpu=steps.on_cpu, log=log
     )
     # Decoding spreads over the cores, and waiting over the worker processes.
-    lanes = max(1, workers)
-    seconds = computing / min(usable_cores(), lanes * threads) + max(0.0, loading - computing) / lanes
-    stored = sum(len(sample.data) + _RECORD_OVERHEAD for sample in kept)
-    read = len(kept) + len(skips) + filtered
-    slots = (
-        slot for chunk in chunks for one in chunk.samples if not isinstance(one, Skip) for slot in one[1]
-    )
-    stored += sum(stored_bytes(spec) for slot in slots for _, spec in slot.outputs)
+    processes, waiting = max(1, workers), max(0.0, samples.seconds - samples.cpu_seconds)
+    input_seconds = samples.cpu_seconds / min(usable_cores(), processes * threads) + waiting / processes
     return Preview(
         tokenizer,
+        [one.summary for one in request.encoders],
         grid,
-        schema.fields,
-        skips,
-        failures,
-        written=len(kept),
-        filtered=filtered,
-        tried=len(originals),
-        psnr=psnr(originals, rebuilt),
-        other_psnr=_psnr_in_other_range(tokenizer, originals),
-        codes_used=(len(np.unique(encoded)), encoded.size) if tokenizer.kind == "vq" else None,
-        agreement=_agreement(tokenizer, originals, encoded),
-        input_rate=len(frames) / seconds,
-        device_rate=device_rate,
-        inputs=_count_inputs(plan, lane),
-        images_an_input=len(frames) / read,
-        bytes_an_input=stored / read,
+        movie_path,
+        samples,
+        plan.buckets,
+        quality_of(tokenizer, trials),
+        input_rate=samples.images / input_seconds,
+        device_rate=samples.images / device_seconds if device_seconds else None,
+        inputs=_count_inputs(plan, work),
         shards=len(plan.units),
     )
 
@@ -161,84 +134,114 @@ def _outside(grid: str, inputs: list[Input]) -> str:
     return grid
 
 
-def _first_chunks(lane: Work, inputs_a_unit: int, wanted: int) -> list[Chunk]:
-    units = [
-        (i, dataclasses.replace(u, limit=min(u.limit or inputs_a_unit, inputs_a_unit)))
-        for i, u in lane.units[:_MAX_UNITS]
-    ]
-    chunks = []
-    for chunk in load(lane.only(units)):
-        chunks.append(chunk)
-        if sum(one.images for one in chunks) >= wanted:
-            break
-    return chunks
+def _require_usable(samples: FirstSamples) -> None:
+    if samples.written:
+        return
+    if samples.failures:
+        raise UnitError(f"{samples.failures[0].input} failed: {samples.failures[0].failure}")
+    counts = f"{samples.filtered} filtered, {len(samples.skips)} skipped."
+    if samples.skips:
+        counts += f" The first: {samples.skips[0].key}: {samples.skips[0].reason}"
+    raise RequestError(f"none of the first samples is usable: {counts}")
 
 
-def psnr(originals: np.ndarray, rebuilt: np.ndarray) -> float:
-    error = np.mean(np.square(originals.astype(np.float32) - rebuilt))
-    return 10 * math.log10(255**2 / error) if error else math.inf
+def _chosen(samples: FirstSamples, wanted: int) -> dict[StepKey, list[Item]]:
+    """About `wanted` pictures, shared among the commonest shapes, the commonest first."""
+    keys = [key for key, _ in samples.item_counts.most_common() if key.encoder == PICTURES]
+    keys, chosen = keys[: min(_MOST_SHAPES, wanted)], {}
+    for left, key in reversed(list(enumerate(keys, 1))):  # What a rare shape lacks, the others make up.
+        items, share = samples.items[key], max(1, wanted // left)
+        count = -(-share // (items[0].frames or 1))
+        chosen[key] = items[:: max(1, len(items) // count)][:count]
+        wanted -= min(share, frame_count(chosen[key]))
+    return {key: chosen[key] for key in keys}
 
 
-def _psnr_in_other_range(tokenizer: Tokenizer, originals: np.ndarray) -> float | None:
-    if tokenizer.autoencoder is None:
-        return None
-    other = dataclasses.replace(
-        tokenizer, pixel_range="unit" if tokenizer.pixel_range == "signed" else "signed"
-    )
-    try:
-        return psnr(originals, other.decode(other.encode(originals)))
-    except RequestError:  # It overflows there, so it is no better.
-        return None
+def _trials(tokenizer: Tokenizer, items: list[Item], encoded: np.ndarray) -> list[Trial]:
+    if items[0].frames is None:
+        return [Trial.of(tokenizer, np.stack([item.array for item in items]), encoded, is_clip=False)]
+    trials = []
+    for item, codes in zip(items, encoded, strict=True):
+        frames = item.array[: item.frames]
+        stored = codes[: 1 + (len(frames) - 1) // tokenizer.time_stride]
+        trials.append(Trial.of(tokenizer, frames, stored, is_clip=True))
+    return trials
 
 
-def _agreement(tokenizer: Tokenizer, originals: np.ndarray, encoded: np.ndarray) -> float | None:
-    if tokenizer.autoencoder is None:
-        return None
-    other = dataclasses.replace(tokenizer, precision="fast" if tokenizer.precision == "exact" else "exact")
-    try:
-        again = other.encode(originals)
-    except RequestError:
-        return math.nan
-    if tokenizer.kind == "vq":
-        return float(np.mean(again == encoded))
-    return float(np.linalg.norm(again - encoded) / np.linalg.norm(encoded))
+def _pairs(trial: Trial, most: int) -> list[np.ndarray]:
+    """Each original, then its reconstruction. A long clip gives `most` frames, evenly spaced."""
+    shown = np.linspace(0, len(trial.originals) - 1, min(most, len(trial.originals))).round().astype(int)
+    return [pictures[number] for number in shown for pictures in (trial.originals, trial.rebuilt)]
 
 
-def _encode_timed(
-    request: Request, key: StepKey, originals: np.ndarray
-) -> tuple[np.ndarray, float | None, bool]:
-    """The codes from the job's own step, its images a second once warm, and whether it runs on a CPU."""
-    encoder = request.encoders[key.encoder]
-    if not encoder.runs_on_device:
-        return originals, None, False
-    import jax
-
-    from jaxenc.pipeline.step import Devices
-
-    step = Devices(request.encoders).step(key)
-    count = max(3, math.ceil(len(originals) / step.size))
-    batches = np.resize(originals, (count, step.size, *key.item.shape))
-    results = [step.collect(step.submit(batches[0]))]
-    started = time.perf_counter()
-    results += map(step.collect, [step.submit(batch) for batch in batches[1:]])
-    rate = (count - 1) * step.size / (time.perf_counter() - started)
-    if not all(np.all(result.finite) for result in results):
-        raise RequestError(f"{encoder.name}: {encoder.overflow_reason}")
-    encoded = np.concatenate([result.outputs[0] for result in results])[: len(originals)]
-    return encoded, rate, jax.default_backend() == "cpu"
+def _side_by_side(tokenizer: Tokenizer, clip: Clip, trials: list[Trial]) -> bytes:
+    done = (t.rebuilt for t in trials if t.is_clip and np.array_equal(t.originals, clip.frames))
+    rebuilt = next(done, None)
+    if rebuilt is None:
+        rebuilt = tokenizer.decode_video(tokenizer.encode_video(clip.frames))
+    return movie.mp4(np.concatenate([clip.frames, rebuilt], axis=2), clip.fps or movie.DEFAULT_FPS)
 
 
-def _count_inputs(plan: Plan, lane: Work) -> int | None:
+class _TimedSteps:
+    """Runs the job's own steps, and times them once they are warm."""
+
+    def __init__(self, request: Request) -> None:
+        self._encoders, self.on_cpu = request.encoders, False
+        self._seconds: dict[StepKey, float] = {}
+        """For one item."""
+        self._devices: Any = None
+        if request.uses_devices:
+            import jax
+
+            from jaxenc.pipeline.step import Devices
+
+            self._devices, self.on_cpu = Devices(request.encoders), jax.default_backend() == "cpu"
+
+    def run(self, key: StepKey, items: list[Item]) -> np.ndarray:
+        """The step's first output for each item."""
+        encoder, arrays = self._encoders[key.encoder], np.stack([item.array for item in items])
+        if not encoder.runs_on_device:
+            return arrays
+        step = self._devices.step(key)
+
+        def batch(number: int) -> np.ndarray:
+            return arrays[np.arange(number * step.size, (number + 1) * step.size) % len(arrays)]
+
+        started = time.perf_counter()
+        results = [step.collect(step.submit(batch(0)))]
+        least = 2 if time.perf_counter() - started > _LONG_STEP_SECONDS else 3
+        batches = list(map(batch, range(1, max(least, math.ceil(len(arrays) / step.size)))))
+        started = time.perf_counter()
+        results += map(step.collect, list(map(step.submit, batches)))
+        self._seconds[key] = (time.perf_counter() - started) / (len(batches) * step.size)
+        if not all(np.all(result.finite) for result in results):
+            raise RequestError(f"{encoder.name}: {encoder.overflow_reason}")
+        return np.concatenate([result.outputs[0] for result in results])[: len(arrays)]
+
+    def seconds_for(self, samples: FirstSamples) -> float:
+        """For all the samples. A shape that wasn't run goes by its size and its encoder's commonest shape."""
+        total, commonest = 0.0, dict[int, StepKey]()
+        for key, count in samples.item_counts.most_common():
+            if self._encoders[key.encoder].runs_on_device:
+                like = key if key in self._seconds else commonest.get(key.encoder, key)
+                commonest.setdefault(key.encoder, key)
+                if like not in self._seconds:
+                    self.run(like, samples.items[like][:1])
+                total += count * self._seconds[like] * math.prod(key.item.shape) / math.prod(like.item.shape)
+        return total
+
+
+def _count_inputs(plan: Plan, work: Work) -> int | None:
     """Tars don't say how many samples they hold: the first is counted, and the rest go by their sizes."""
-    unknown = [(index, unit) for index, unit in lane.units if unit.size is None]
+    unknown = [(index, unit) for index, unit in work.units if unit.size is None]
     count = sum(unit.size or 0 for unit in plan.units)
     if not unknown:
         return count
     spread = unknown[:: 1 + len(unknown) // 100]
-    sizes = locations.in_parallel(locations.size_of, [lane.inputs[unit.input].url for _, unit in spread])
+    sizes = locations.in_parallel(locations.size_of, [work.inputs[unit.input].url for _, unit in spread])
     deadline, first, passed = time.monotonic() + _COUNTING_SECONDS, 0.0, 0
     try:
-        with contextlib.closing(Reader(lane.inputs, lane.context).samples(*unknown[0], Tally())) as samples:
+        with contextlib.closing(Reader(work.inputs, work.context).samples(*unknown[0], Tally())) as samples:
             for sample in samples:
                 first, passed = first + 1, passed + sample.weight_in_tar()
                 if time.monotonic() > deadline:

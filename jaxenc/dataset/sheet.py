@@ -3,11 +3,12 @@
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from jaxenc.dataset import movie
 from jaxenc.errors import RequestError
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
@@ -30,16 +31,27 @@ def is_ours(data: bytes) -> bool:
 class Sheet:
     """A place for a sheet. It is checked at once, so that a bad one fails before the work."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, with_movie: bool = False) -> None:
         folder, slash, self._name = locations.normalise(url).rpartition("/")
         if not self._name.lower().endswith(".png"):
             raise RequestError(f"--grid={url}: give a file name that ends in .png")
         self._store = Store(folder or slash or ".")
         self._store.require_writable()
-        if os.path.isdir(self._store.path(self._name)) or not is_ours(
-            self._store.read(self._name) or _SIGNATURE
-        ):
-            raise RequestError(f"--grid={url}: that exists, and jaxenc didn't make it; choose another name")
+        self._require_replaceable(url, self._name, is_ours)
+        self._movie = f"{self._name[:-4]}.mp4"
+        if with_movie:
+            movie.require_av()
+            self._require_replaceable(url, self._movie, movie.is_ours)
+
+    def _require_replaceable(self, url: str, name: str, is_ours: Callable[[bytes], bool]) -> None:
+        if os.path.isdir(self._store.path(name)) or ((data := self._store.read(name)) and not is_ours(data)):
+            raise RequestError(f"--grid={url}: {name} exists, and jaxenc didn't make it; choose another name")
+
+    def save_movie(self, data: bytes) -> str:
+        """Beside the sheet. Returns its path."""
+        self._store.write(self._movie, data)
+        self._store.sweep()
+        return self._store.path(self._movie)
 
     def save(self, pictures: Sequence[np.ndarray], *, together: int = 1) -> None:
         """Pictures of any sizes, in rows. Each run of `together` stays in one row."""

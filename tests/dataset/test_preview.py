@@ -5,10 +5,11 @@ import re
 import tempfile
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from making import ROOT, captioned, clip, noise, tar_bytes, write, write_shards
-from PIL import Image
+from making import ROOT, captioned, clip, noise, npy, png, saved, tar_bytes, write, write_shards
+from PIL import Image, ImageCms
 
 import jaxenc
 
@@ -90,3 +91,38 @@ def test_the_sheet_never_joins_the_input(cli, monkeypatch, tmp_path_factory):
     assert Image.open(re.search(r"(\S+preview.png) shows", said)[1]).size == (36, 36)
     assert "inside the input" in cli(*PIXELS, "--input=.", "--grid=new/sheet.png", exit=2).err
     assert len(os.listdir()) == 4
+
+
+def test_buckets_are_counted_and_each_is_on_the_sheet(cli):
+    sizes = [(16, 16)] * 40 + [(8, 32)] * 2 + [(32, 8)]
+    write({f"{n:02d}.png": png(n, *size) for n, size in enumerate(sizes)}, "in")
+    said = cli("preview", "--input=in", "--model=pixels", "--buckets=8x32,16x16,32x8,8x64").out
+    assert "Buckets (3 of 4 so far): 40 at 16x16, 2 at 8x32, 1 at 32x8." in said
+    assert "image_codes: uint8 [up to 32, up to 32, 3]" in said
+    assert "lossless on 8 pictures" in said
+    sheet = np.asarray(Image.open("preview.png"))
+    for n in (0, 40, 41, 42):
+        assert sheet.tobytes().count(noise(n, *sizes[n])[-1].tobytes()) == 2
+
+
+def test_each_fields_share_of_the_size_and_the_notes(cli):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    odd = profile.replace(b"rXYZ", b"\0XYZ").replace(b"gXYZ", b"rXYZ").replace(b"\0XYZ", b"gXYZ")
+    for n in range(2):
+        picture = saved(noise(n), icc_profile=odd if n else None)
+        write({f"{n}.png": picture, f"{n}.big.npy": npy(np.zeros(9000, np.uint8))}, "in")
+    said = cli(*PIXELS, "--input=in").out
+    assert re.search(r"A record takes 9\.9\d kB on average: big 90%, image_codes 8%, key <1%", said)
+    assert re.search(r"1 record: .*profile.* \(the first is 1\)", said)
+
+
+def test_the_first_clip_is_written_as_a_playable_file(cli):
+    write({"in/a.mkv": clip([40, 120, 200]), "mine.mp4": "mine"})
+    flags = (*PIXELS, "--input=in", "--frames=3", "--views=mirror", "--clip_format=mp4")
+    for _ in range(2):
+        assert "preview.mp4 plays the first clip" in cli(*flags).out
+    with av.open("preview.mp4") as container:
+        frames = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    assert frames.shape == (3, 16, 32, 3)
+    np.testing.assert_allclose(frames.mean((1, 2, 3)), [40, 120, 200], atol=3)
+    assert "mine.mp4 exists" in cli(*flags, "--grid=mine.png", exit=2).err
