@@ -12,12 +12,13 @@ from jaxenc.format import records
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import Spec
 from jaxenc.models.encoder import CutSample, Picture, Task
-from jaxenc.sources.sample import CLIPS, MEDIA, File, Sample, read_file
-from jaxenc.transforms import custom, fetch, fields, image, slots, where
+from jaxenc.sources.sample import CLIPS, MEDIA, File, Sample
+from jaxenc.transforms import custom, fetch, fields, image, numbered_frames, slots, where
 from jaxenc.transforms.download import Downloads
 from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.layout import Layout, Roles
-from jaxenc.transforms.pictures import Cut, Cutter
+from jaxenc.transforms.pictures import Cut, Cutter, Reels
+from jaxenc.transforms.video import Timing
 
 
 class Record(NamedTuple):
@@ -81,28 +82,30 @@ class RecordMaker:
         return max((image.decoded_bytes(data) for data in files if isinstance(data, bytes)), default=0)
 
     def cut(self, sample: Sample) -> Iterator[Callable[[], Record] | None]:
-        """Decodes and cuts. Yields a function that finishes the record, or None if it is filtered."""
+        """Decodes and cuts. Yields a function that finishes each record, or None if it is filtered."""
         roles = self.layout.roles(sample)
         if self.measured and not self._is_wanted(sample, roles):
             yield None
         elif not self.encoders:
             yield functools.partial(_undecoded, sample)
         else:
-            # A path or URL is worth keeping; a cell that holds the picture itself is not.
-            taken = [slot.source for slot in (*roles.images, *roles.masks) if slots.is_replaced(sample, slot)]
-            masks = [slot for slot in roles.masks if self.fields.is_kept(slot.name)]
-            view, decoded = (
-                FieldView(sample, self.text_encoding, taken),
-                self.cutter.decode(sample, roles.images, masks, as_pictures=bool(self.transform)),
-            )
-            if self.transform:
-                values = {name: view.value(name) for name in view.sources if name not in self.fields.drop}
-                changed = custom.transformed(self.transform, sample, values, decoded, self.cutter.decoding)
-                if changed is None:
-                    yield None
-                    return
-                view, decoded = FieldView(changed[0], self.text_encoding), iter(changed[1])
-            yield functools.partial(self._record, view, self.cutter.cut(sample, decoded), roles)
+            with Reels(self.cutter, self.text_encoding) as reels:
+                for same in reels.each_record(sample):
+                    yield self._cut_one(same, roles, reels)
+
+    def _cut_one(self, sample: Sample, roles: Roles, reels: Reels) -> Callable[[], Record] | None:
+        # A path or URL is worth keeping; a cell that holds the picture itself is not.
+        taken = [slot.source for slot in (*roles.images, *roles.masks) if slots.is_replaced(sample, slot)]
+        masks = [slot for slot in roles.masks if self.fields.is_kept(slot.name)]
+        view = FieldView(sample, self.text_encoding, taken)
+        decoded = self.cutter.decode(sample, roles.images, masks, reels, as_pictures=bool(self.transform))
+        if self.transform:
+            values = {name: view.value(name) for name in view.sources if name not in self.fields.drop}
+            changed = custom.transformed(self.transform, sample, values, decoded, self.cutter.decoding)
+            if changed is None:
+                return None
+            view, decoded = FieldView(changed[0], self.text_encoding), iter(changed[1])
+        return functools.partial(self._record, view, self.cutter.cut(sample, decoded, reels), roles)
 
     def _is_wanted(self, sample: Sample, roles: Roles) -> bool:
         assert self.condition is not None
@@ -140,7 +143,19 @@ class RecordMaker:
             fields.add(values, name, array)
             if described:
                 specs.append((name, described))
+        if self.cutter.clips.is_timed:
+            self._add_timing(values, view, cut.timing)
         return Record(sample.key, *records.serialize(values), tasks, specs, notes, cut.bucket)
+
+    def _add_timing(self, values: dict[str, Any], view: FieldView, timing: Timing | None) -> None:
+        """Tables often have an `fps` of their own. --rename and --drop then mean that one."""
+        for name in Timing._fields:
+            if name in values:
+                fields.add(values, f"source_{name}", values.pop(name))
+            if timing and name in view.sources:
+                values[name] = getattr(timing, name)
+            elif timing and name not in self.fields.drop:
+                fields.add(values, self.fields.new_names.get(name, name), getattr(timing, name))
 
     def _field(self, view: FieldView, name: str) -> Any:
         return view.lookup(source_name(name, self.fields))
@@ -159,5 +174,5 @@ def renamed(task: Task, chosen: fields.Fields) -> Task:
 
 def _undecoded(sample: Sample) -> Record:
     for group in (sample.members, sample.fetched):
-        group.update({name: read_file(it.url) for name, it in group.items() if isinstance(it, File)})
+        group.update({name: numbered_frames.whole(it) for name, it in group.items() if isinstance(it, File)})
     return Record(sample.key, *sample.to_record(), notes=sample.notes)

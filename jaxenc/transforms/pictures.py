@@ -10,11 +10,16 @@ import numpy as np
 from PIL import Image
 
 from jaxenc.errors import SampleError
+from jaxenc.format.notes import Note
 from jaxenc.format.specs import CHANNEL, HEIGHT, OTHER, VIEW, WIDTH, Spec
 from jaxenc.sources.sample import File, Sample
-from jaxenc.transforms import image, slots, video
+from jaxenc.transforms import clip_times, image, slots, video
+from jaxenc.transforms.fields import FieldView
+from jaxenc.transforms.footage import Footage
 from jaxenc.transforms.geometry import Draw, Geometry
 from jaxenc.transforms.layout import Slot
+
+_STILLS = Note("untimed_stills", "stills, on which --fps, --clips and --clip_times have no effect", False)
 
 
 class Decoded(NamedTuple):
@@ -42,6 +47,63 @@ class Cut(NamedTuple):
     bucket: int
     geometry: dict[str, tuple[Any, Spec | None]]
     """The fields of --record_geometry, which describe the first picture."""
+    timing: video.Timing | None
+    """Of the first clip, in a job whose clips are timed."""
+
+
+class Reels:
+    """A sample's video files, which stay open from one of its records to the next.
+
+    As a context manager it closes them, and ends quietly when one of them has no more clips.
+    """
+
+    def __init__(self, cutter: "Cutter", text_encoding: str | None) -> None:
+        self._cutter, self._text_encoding = cutter, text_encoding
+        self._reels: dict[Slot, video.Reel] = {}
+        self._files: list[Footage] = []
+        self._notes: list[Note] = []
+        self.number = 0
+        """Of the record that is being cut."""
+
+    def __enter__(self) -> "Reels":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._reels.clear()
+        while self._files:
+            self._files.pop().close()
+        return isinstance(error, video.NoMoreClips)
+
+    def each_record(self, sample: Sample) -> Iterator[Sample]:
+        """The sample, once for each record that it may give, and each time with notes of its own."""
+        most = self._cutter.clips.most
+        while not self.number or (self._reels and self.number < most):
+            yield dataclasses.replace(sample, notes=[*sample.notes]) if most > 1 else sample
+            self.number += 1
+
+    def next_clip(self, sample: Sample, slot: Slot, data: Any) -> Iterator[Image.Image]:
+        with _blaming(slot):
+            if slot not in self._reels:
+                self._reels[slot] = self._open(sample, data)
+            sample.notes += self._notes
+            try:
+                yield from self._reels[slot].next_clip(sample.notes)
+            except SampleError as error:
+                if not self.number:
+                    raise
+                raise SampleError(f"the rest of the file, after clip {self.number}: {error}") from None
+
+    def _open(self, sample: Sample, data: Any) -> video.Reel:
+        cutter, view = self._cutter, FieldView(sample, self._text_encoding)
+        stretch = clip_times.stretch_of(view, cutter.clips.clip_times)
+        if not cutter.clips.clip_times:
+            self._notes = clip_times.unused_times(view)
+        footage = video.open_footage(data, cutter.clips, cutter.decoding, square_pixels=cutter.square_pixels)
+        self._files.append(footage)
+        return video.Reel(footage, cutter.clips, stretch)
+
+    def timing(self) -> video.Timing | None:
+        return next((reel.timing for reel in self._reels.values()), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +112,8 @@ class Cutter:
     decoding: image.Decoding
     clips: video.Clips
     seed: int
+    square_pixels: bool = True
+    """Release 1 took a clip's pixels to be square, and a job that it began goes on that way."""
 
     def size(self, sample: Sample, slot: Slot) -> tuple[int, int]:
         """The upright width and height. A still isn't decoded for it."""
@@ -60,7 +124,13 @@ class Cutter:
             return image.picture_size(data)
 
     def decode(
-        self, sample: Sample, pictures: Iterable[Slot], masks: Iterable[Slot], *, as_pictures: bool
+        self,
+        sample: Sample,
+        pictures: Iterable[Slot],
+        masks: Iterable[Slot],
+        reels: Reels,
+        *,
+        as_pictures: bool,
     ) -> Iterator[Decoded]:
         """One at a time, so that only one need be in memory at its full size.
 
@@ -69,7 +139,7 @@ class Cutter:
         for slot in pictures:
             data = slots.content(sample, slot)
             if isinstance(data, File) or slots.is_clip(data, slot):
-                yield Decoded(slot, self._frames(data, slot), is_clip=True)
+                yield Decoded(slot, reels.next_clip(sample, slot, data), is_clip=True)
             else:
                 yield self._still(sample, slot, data)
         for slot in masks:
@@ -91,18 +161,10 @@ class Cutter:
         except SampleError as error:
             raise _blamed(slot, error) from None
 
-    def _frames(self, data: Any, slot: Slot) -> Iterator[Image.Image]:
-        count = 0
-        with _blaming(slot):
-            for frame in video.decode_frames(data, self.clips, self.decoding.max_pixels):
-                count += 1
-                yield frame
-            for _ in range(self.clips.padding(count)):
-                yield frame
-
-    def cut(self, sample: Sample, decoded: Iterable[Decoded]) -> Cut:
+    def cut(self, sample: Sample, decoded: Iterable[Decoded], reels: Reels) -> Cut:
         """The first picture chooses the bucket for all."""
-        draw, geometry = Draw.of(self.seed, sample.origin or (0, 0)), None
+        seed = self.seed + (reels.number << 64)  # Each of a file's clips has its own draw.
+        draw, geometry = Draw.of(seed, sample.origin or (0, 0)), None
         pictures, masks, bucket, recorded = [], [], 0, {}
         for slot, frames, is_clip, is_mask, reduced in decoded:
             moments = []
@@ -126,7 +188,10 @@ class Cutter:
                 masks.append((slot, *self._mask_field(moments[0])))
             else:
                 pictures.append(Cropped(slot, [list(view) for view in zip(*moments, strict=True)], is_clip))
-        return Cut(pictures, masks, bucket, recorded)
+        timing = None
+        if self.clips.is_timed and (timing := reels.timing()) is None:
+            sample.notes.append(_STILLS)
+        return Cut(pictures, masks, bucket, recorded, timing)
 
     def _mask_field(self, views: list[np.ndarray]) -> tuple[np.ndarray, Spec]:
         axes: tuple[str, ...] = (HEIGHT, WIDTH, CHANNEL)[: views[0].ndim]

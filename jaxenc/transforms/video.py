@@ -1,22 +1,31 @@
-"""The first frames of a clip. They are decoded one by one, so a clip's length costs no memory."""
+"""Which frames make a clip. They are decoded one by one, so a file's length costs no memory."""
 
+import contextlib
 import dataclasses
-import importlib.util
-import io
 import itertools
-from collections.abc import Iterator
-from typing import Literal
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Literal, NamedTuple
 
 from PIL import Image
 
-from jaxenc.errors import RequestError, SampleError, describe
+from jaxenc.errors import RequestError, SampleError
+from jaxenc.format.notes import Note
 from jaxenc.options import option
 from jaxenc.sources.sample import File
-from jaxenc.storage.streams import open_uncached
-from jaxenc.transforms.image import check_pixels
+from jaxenc.transforms.clip_times import Stretch
+from jaxenc.transforms.footage import Footage, Frame
+from jaxenc.transforms.image import Decoding
+from jaxenc.transforms.numbered_frames import NumberedFrames, holds_frames
+from jaxenc.transforms.video_file import VideoFile
+from jaxenc.transforms.video_file import require_decoder as require_decoder
 
-# No playlist formats: they would have FFmpeg open the files and URLs that a sample names.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
+_ROUNDING = 0.0011  # Seconds. Matroska and most tables round times to milliseconds.
+_NEEDS_RATE = "numbered frames have no times, which --fps, --clips and --clip_times need; give --input_fps"
+_REPEATED = Note("repeated_frames", "some frames are repeated, where the file has fewer a second than --fps")
+_UNEVEN = Note(
+    "uneven_frame_times", "their frames are unevenly spaced in time, so `fps` is a mean; --fps evens them out"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,53 +37,157 @@ class Clips:
     short_clips: Literal["skip", "pad", "keep"] = option(
         "skip", "For a clip with too few frames: skip it, repeat its last frame, or keep it short."
     )
+    fps: float | None = option(
+        None, "Take frames by their times, this many a second. By default every frame."
+    )
+    clips: str | None = option(None, "Consecutive clips to take of each file: first, all, or at most N.")
+    clip_times: tuple[str, ...] = option(
+        (), "START,END: the fields that bound a row's stretch of its file, in seconds or as HH:MM:SS.sss."
+    )
+    input_fps: float | None = option(None, "The rate of the numbered frames of --input_format=frames.")
 
     def __post_init__(self) -> None:
         if self.frame_count < 1 or self.frame_stride < 1:
             raise RequestError("--frames and --frame_stride must be at least 1")
+        for name, rate in (("fps", self.fps), ("input_fps", self.input_fps)):
+            if rate is not None and not 0.001 <= rate <= 1000:
+                raise RequestError(f"--{name}={rate:g}: give a rate from 0.001 to 1000")
+        if self.fps and self.frame_stride > 1:
+            raise RequestError("--fps and --frame_stride both say how far apart frames are; give one of them")
+        if self.clips not in (None, "first", "all") and not (str(self.clips).isdecimal() and self.most):
+            raise RequestError(f"--clips={self.clips}: give first, all, or a number from 1")
+        if len(self.clip_times) > 2 or len(set(self.clip_times)) < len(self.clip_times):
+            raise RequestError(f"--clip_times={','.join(self.clip_times)}: give START,END, or only START")
 
     @property
     def frame_count(self) -> int:
         return 16 if self.frames is None else self.frames
 
-    def padding(self, found: int) -> int:
-        """How often to repeat the last of `found` frames."""
-        if not found:
-            raise SampleError("a clip with no frames")
-        if found < self.frame_count and self.short_clips == "skip":
-            raise SampleError(f"the clip gives {found} of {self.frames} frames (see --frames, --short_clips)")
-        return self.frame_count - found if self.short_clips == "pad" else 0
+    @property
+    def most(self) -> float:
+        """The clips that one sample may give."""
+        if self.clips is None or self.clips == "first":
+            return 1
+        return math.inf if self.clips == "all" else int(self.clips)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether records hold their rate and their start."""
+        return bool(self.fps or self.clips or self.clip_times or self.input_fps)
+
+    def check_inputs(self, formats: Collection[str], log: Callable[[str], None]) -> None:
+        if "frames" in formats and self.is_timed and not self.input_fps:
+            raise RequestError(_NEEDS_RATE)
+        if self.input_fps and "frames" not in formats and "converted" not in formats:
+            log("warning: --input_fps has no effect on video files; it is for --input_format=frames.")
 
 
-def require_decoder() -> None:
-    if importlib.util.find_spec("av") is None:
-        raise RequestError("the input holds video; install jaxenc with its [video] extra")
+class Timing(NamedTuple):
+    """The fields that a timed clip's record gains."""
+
+    fps: float | None
+    start_seconds: float
 
 
-def decode_frames(clip: bytes | File, clips: Clips, max_pixels: int) -> Iterator[Image.Image]:
-    """Upright RGB frames, at most `clips.frames`."""
-    require_decoder()
-    import av
+class NoMoreClips(Exception):
+    """A file has given at least one clip, and what is left of it makes no other."""
 
-    with io.BytesIO(clip) if isinstance(clip, bytes) else open_uncached(clip.url, timeout=300) as file:
-        try:
-            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as box:
-                if not box.streams.video:
-                    raise SampleError("a clip with no video stream")
-                stream = box.streams.video[0]
-                decoder = getattr(stream, "cctx", None) or stream.codec_context  # PyAV 19 renamed it.
-                check_pixels(decoder.width, decoder.height, max_pixels)
-                decoder.thread_count = 1  # The loader's own workers use the cores.
-                last = (clips.frame_count - 1) * clips.frame_stride
-                for frame in itertools.islice(box.decode(stream), 0, last + 1, clips.frame_stride):
-                    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-                    yield image.rotate(frame.rotation, expand=True) if frame.rotation else image
-        except (av.FFmpegError, ValueError, AttributeError) as error:
-            raise SampleError(f"a damaged clip: {describe(error)}") from None
+
+def open_footage(clip: bytes | File, clips: Clips, decoding: Decoding, *, square_pixels: bool) -> Footage:
+    if not holds_frames(clip):
+        return VideoFile(clip, decoding.max_pixels, square_pixels=square_pixels)
+    if clips.is_timed and not clips.input_fps:
+        raise SampleError(_NEEDS_RATE)
+    return NumberedFrames(clip, clips.input_fps, decoding)
 
 
 def first_frame(clip: bytes | File, max_pixels: int) -> Image.Image:
-    one = Clips(frames=1)
-    frames = list(decode_frames(clip, one, max_pixels))
-    one.padding(len(frames))
-    return frames[0]
+    with contextlib.closing(open_footage(clip, Clips(), Decoding(max_pixels), square_pixels=True)) as footage:
+        for frame in footage.frames(0):
+            return frame.picture([])
+    raise SampleError("a clip with no frames")
+
+
+class Reel:
+    """One pass over a stretch of footage, which gives one clip after another."""
+
+    def __init__(self, footage: Footage, clips: Clips, stretch: Stretch) -> None:
+        self._clips, self._stretch, self._rate = clips, stretch, footage.rate
+        frames = footage.frames(stretch.start)
+        if clips.fps:
+            self._chosen = _at_rate(frames, stretch, clips.fps)
+        else:
+            every = ((frame.time, frame) for frame in _within(frames, stretch, footage.rate))
+            self._chosen = itertools.islice(every, 0, None, clips.frame_stride)
+        self.timing: Timing | None = None
+        """Of the last clip that was taken whole."""
+
+    def next_clip(self, notes: list[Note]) -> Iterator[Image.Image]:
+        """Its upright RGB frames. At their end it may raise NoMoreClips, or SampleError for a first clip."""
+        times: list[float] = []
+        wanted, rule, shown = self._clips.frame_count, self._clips.short_clips, None
+        for time, frame in itertools.islice(self._chosen, wanted):
+            if frame is not shown:
+                shown, picture = frame, frame.picture(notes)
+            elif _REPEATED not in notes:
+                notes.append(_REPEATED)
+            times.append(time)
+            yield picture
+        if not times or (len(times) < wanted and rule == "skip"):
+            raise NoMoreClips if self.timing else SampleError(self._too_short(len(times)))
+        self.timing = Timing(self._clips.fps or self._measured_rate(times, notes), round(times[0], 6))
+        yield from itertools.repeat(picture, wanted - len(times) if rule == "pad" else 0)
+
+    def _too_short(self, found: int) -> str:
+        if found:
+            return f"the clip gives {found} of {self._clips.frame_count} frames (see --frames, --short_clips)"
+        if self._stretch == Stretch():
+            return "a clip with no frames"
+        start, end = self._stretch
+        return f"the file has no frames in the row's stretch, in seconds: '{start:g}' to '{end:g}'"
+
+    def _measured_rate(self, times: list[float], notes: list[Note]) -> float | None:
+        """The rate that the file claims, where the frames' times bear it out."""
+
+        def error(rate: float) -> float:
+            return max(abs(time - times[0] - number / rate) for number, time in enumerate(times))
+
+        claimed = self._rate and self._rate / self._clips.frame_stride
+        if times[-1] == times[0] or (claimed and error(claimed) <= _ROUNDING):
+            return claimed
+        mean = (len(times) - 1) / (times[-1] - times[0])
+        if self._clips.is_timed and error(mean) > 0.25 / mean:
+            notes.append(_UNEVEN)
+        return round(mean, 6)
+
+
+def _spans(frames: Iterator[Frame], end: float, rate: float | None) -> Iterator[tuple[Frame, float]]:
+    """Each frame before `end`, with the time up to which it is the one to take.
+
+    That is the nearest frame, and the earlier of two that are as near. But no frame is taken more than
+    half a step of `rate` early, so a picture that a variable rate holds for long is held here too.
+    """
+    frame = next(frames, None)
+    while frame is not None:
+        after = next(frames, None)
+        rounding = min(_ROUNDING, frame.duration / 4)
+        if after is None or after.time >= end - rounding:
+            yield frame, min(end, after.time if after else frame.time + frame.duration) - rounding
+            return
+        early = min(after.time - frame.time, 1 / rate if rate else math.inf) / 2
+        yield frame, after.time - early + min(rounding, early / 4)
+        frame = after
+
+
+def _at_rate(frames: Iterator[Frame], stretch: Stretch, fps: float) -> Iterator[tuple[float, Frame]]:
+    number = 0
+    for frame, until in _spans(frames, stretch.end, fps):
+        while (time := stretch.start + number / fps) <= until:
+            yield time, frame
+            number += 1
+
+
+def _within(frames: Iterator[Frame], stretch: Stretch, rate: float | None) -> Iterator[Frame]:
+    if stretch == Stretch():  # No frame is decoded ahead, so damage past the clip's end does no harm.
+        return frames
+    return (frame for frame, until in _spans(frames, stretch.end, rate) if until >= stretch.start)

@@ -1,0 +1,71 @@
+"""The stretch of a video that a row names."""
+
+import contextlib
+import math
+import re
+from typing import Any, NamedTuple
+
+from jaxenc.errors import SampleError
+from jaxenc.format.notes import Note
+from jaxenc.transforms.fields import FieldView
+
+_LATEST = 1e7  # Seconds. A larger number is a date, or in another unit.
+_CLOCK = re.compile(r"(?:0 days )?(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)")
+_UNIT = r"(time|timestamp|ts|t|s|secs?|seconds?|ms|frame|offset)"
+_TIME_NAME = re.compile(
+    rf"((clip|segment|scene|video|{_UNIT})[ _-]?)?(start|begin|end|stop)([ _-]?{_UNIT}){{0,2}}", re.IGNORECASE
+)
+_UNUSED = Note(
+    "unused_clip_times",
+    "they have a field such as `start` or `end` that wasn't used, so their clips begin where their files "
+    "do. If the files aren't cut already, name those fields with --clip_times=START,END",
+)
+
+
+class Stretch(NamedTuple):
+    """In seconds from the file's first frame. The end is excluded."""
+
+    start: float = 0.0
+    end: float = math.inf
+
+
+def stretch_of(view: FieldView, names: tuple[str, ...]) -> Stretch:
+    """`names` are those of `--clip_times`. An empty cell stands for the file's own start or end."""
+    bounds = list(Stretch())
+    for place, name in enumerate(names):
+        is_found, value = view.find(name)
+        if not is_found:
+            raise SampleError(f"the sample has no {name}, which --clip_times names")
+        if value is not None and str(value).strip():
+            bounds[place] = _seconds(name, value)
+    start, end = bounds
+    if end <= start:
+        raise SampleError(f"{names[-1]} isn't after {names[0]}: '{start:g}' to '{end:g}'")
+    return Stretch(start, end)
+
+
+def _seconds(name: str, value: Any) -> float:
+    written = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    seconds = math.nan
+    if clock := _CLOCK.fullmatch(written):
+        seconds = 3600 * float(clock[1] or 0) + 60 * float(clock[2]) + float(clock[3].replace(",", "."))
+    else:
+        with contextlib.suppress(ValueError):
+            seconds = float(written)
+    if not 0 <= seconds < _LATEST:
+        raise SampleError(f"{name} must be seconds into the file, or HH:MM:SS.sss, and is {written!r:.60}")
+    return seconds
+
+
+def unused_times(view: FieldView) -> list[Note]:
+    """For a clip that is read without `--clip_times`."""
+    names = list(view.sources)
+    if "metadata" in view.sources:
+        with contextlib.suppress(SampleError):
+            document = view.value("metadata")
+            names += document if isinstance(document, dict) else ()
+    for name in filter(_TIME_NAME.fullmatch, names):
+        with contextlib.suppress(SampleError):
+            if (value := view.lookup(name)) is not None and str(value).strip():
+                return [_UNUSED]
+    return []

@@ -1,0 +1,28 @@
+"""What a clip is cut from: a video file, or a folder of numbered pictures."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from PIL import Image
+
+from jaxenc.format.notes import Note
+
+
+class Frame(NamedTuple):
+    time: float
+    """In seconds from the first frame. It never decreases."""
+    duration: float
+    """How long it is shown if no frame follows."""
+    picture: Callable[[list[Note]], Image.Image]
+    """Gives it upright and in RGB, and adds to the notes. Only frames that are taken pay for that."""
+
+
+class Footage(Protocol):
+    @property
+    def rate(self) -> float | None:
+        """The frames a second that it claims to have."""
+
+    def frames(self, start: float) -> Iterator[Frame]:
+        """All frames to the end, from one at or before the time `start`. Call it once."""
+
+    def close(self) -> None: ...
