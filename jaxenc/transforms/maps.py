@@ -1,6 +1,7 @@
 """Masks and maps that come as NumPy arrays: class ids, depth, normals, flow."""
 
 import io
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -22,6 +23,26 @@ def load_map(data: bytes) -> np.ndarray:
     if values.ndim == 3 and values.shape[0] <= _MAX_CHANNELS_FIRST < values.shape[2]:
         values = np.moveaxis(values, 0, 2)
     return values[..., 0] if values.shape[2:] == (1,) else values
+
+
+def grid_shape(cell: Any) -> tuple[int, ...] | None:
+    """The sizes of an array of two or three axes, or of the nested lists in which a table holds one."""
+    shape: tuple[int, ...] = ()
+    while isinstance(cell, list) and cell:
+        shape, cell = (*shape, len(cell)), cell[0]
+    if not isinstance(cell, np.ndarray | int | float):
+        return None
+    shape += np.shape(cell)
+    return shape if len(shape) in (2, 3) else None
+
+
+def as_file(cell: Any) -> bytes:
+    """A cell that has a `grid_shape`, as a `.npy` file."""
+    try:
+        np.save(file := io.BytesIO(), np.asarray(cell), allow_pickle=False)
+    except ValueError:
+        raise SampleError("not a mask: its rows differ in length, or hold more than numbers") from None
+    return file.getvalue()
 
 
 def is_class_ids(values: np.ndarray) -> bool:

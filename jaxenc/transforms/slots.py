@@ -4,7 +4,7 @@ from PIL import Image
 
 from jaxenc.sources.sample import CLIPS, File, Sample, sniff
 from jaxenc.storage import locations
-from jaxenc.transforms import fetch
+from jaxenc.transforms import fetch, maps
 from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.layout import TEMPLATE, Layout, Slot
 
@@ -28,7 +28,7 @@ def references(sample: Sample, layout: Layout, template: str | None) -> list[fet
     return [
         fetch.Reference(name, sample.columns[name], trusted=name == TEMPLATE and template_is_url)
         for name in columns
-        if name not in sample.fetched and _held(sample.columns[name]) is None
+        if name not in sample.fetched and not _is_held(sample.columns[name])
     ]
 
 
@@ -40,8 +40,14 @@ def content(sample: Sample, slot: Slot) -> bytes | File | Image.Image:
     return _held(sample.columns[slot.source]) or b""
 
 
+def _is_held(cell: object) -> bool:
+    return bool(maps.grid_shape(cell)) or _held(cell) is not None
+
+
 def _held(cell: object) -> bytes | Image.Image | None:
-    return cell if isinstance(cell, Image.Image) else fetch.embedded(cell)
+    if isinstance(cell, Image.Image):
+        return cell
+    return maps.as_file(cell) if maps.grid_shape(cell) else fetch.embedded(cell)
 
 
 def is_clip(data: bytes | File | Image.Image, slot: Slot) -> bool:

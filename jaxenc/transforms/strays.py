@@ -8,7 +8,7 @@ from PIL import Image
 
 from jaxenc.format.notes import Note
 from jaxenc.sources.sample import MASK_NAMES, PICTURES, Sample, sniff
-from jaxenc.transforms import image
+from jaxenc.transforms import image, maps
 from jaxenc.wording import byte_size
 
 if TYPE_CHECKING:
@@ -20,8 +20,9 @@ _MAP_NAMES = MASK_NAMES - {"label", "labels"} | {"depth", "disparity", "normal",
 
 def note_on(sample: Sample, name: str, source: str, value: Any) -> Note | None:
     """For the field `name`, whose `value` comes from the member or column `source`."""
-    if isinstance(value, np.ndarray):
-        if value.ndim in (2, 3) and (name.lower() in _MAP_NAMES or _is_as_large_as_picture(sample, value)):
+    if shape := maps.grid_shape(value):
+        is_named = isinstance(value, np.ndarray) and name.lower() in _MAP_NAMES  # Lists may be polygons.
+        if is_named or _is_as_large_as_picture(sample, shape):
             message = (
                 f"the array {name} looks like a map of its picture, but isn't resized or cropped with it"
             )
@@ -61,11 +62,11 @@ def _holds_picture(value: Any) -> bool:
     return isinstance(value, Image.Image) or (isinstance(value, bytes) and sniff(value[:16]) is not None)
 
 
-def _is_as_large_as_picture(sample: Sample, array: np.ndarray) -> bool:
+def _is_as_large_as_picture(sample: Sample, shape: tuple[int, ...]) -> bool:
     members = (data for name, data in sample.members.items() if name.rpartition(".")[2] in PICTURES)
     cells = (cell.get("bytes") if isinstance(cell, Mapping) else cell for cell in sample.columns.values())
     for data in (*members, *sample.fetched.values(), *filter(_holds_picture, cells)):
         size = image.stored_size(data) if isinstance(data, bytes | Image.Image) else None
-        if size and sorted(size) in (sorted(array.shape[:2]), sorted(array.shape[-2:])):
+        if size and sorted(size) in (sorted(shape[:2]), sorted(shape[-2:])):
             return True
     return False

@@ -234,3 +234,17 @@ def test_a_list_of_paths_gives_way_to_a_single_picture_unless_it_is_named(encode
     np.testing.assert_equal(
         column(encode("x.jsonl", "--image_fields=similar"), "image_codes"), [noise(1)] * 2
     )
+
+
+def test_a_list_of_names_beside_a_template_is_an_ordinary_field(encode):
+    write({"x.jsonl": json.dumps({"id": "a", "similar": ["b, 2.png"] * 2})})
+    assert column(encode("x.jsonl", "--path_template={id}.png"), "similar") == [["b, 2.png"] * 2]
+
+
+def test_a_map_in_nested_lists(encode, status):
+    depth = np.linspace(0.5, 4500, 16 * 20, dtype=np.float32).reshape(16, 20)
+    table = {"image": [png(0, 16, 20)] * 2, "z": [depth.tolist(), [[1.0], [2.0, 3.0]]]}
+    pq.write_table(pa.table(table), "x.parquet")
+    (record,) = encode("x.parquet", "--mask_fields=z")
+    np.testing.assert_array_equal(record["z"], depth[:, 2:18])
+    assert "rows differ in length" in status()["skipped_samples"][0]["reason"]

@@ -114,6 +114,8 @@ class Top:
         """Whether it could as well be a row of data that lacks its picture."""
         if self.header is None or self.known_names(self.header):
             return False
+        if self.picture_column is None and self._has_number(self.header):
+            return True
         return self._lacks_picture(self.header) or any(len(c.split()) > 3 for c in self.rows[self.header])
 
     def known_names(self, row: int) -> int:
@@ -130,7 +132,8 @@ class Top:
         if _ONLY_NAMES.intersection(named.values()):
             return len(named)
         if self.picture_column is None:
-            return len(named) if len(named) > 1 and len(self.rows[row]) == self.width else 0
+            is_full = len(self.rows[row]) == self.width
+            return len(named) if is_full and (len(named) > 1 or self.width == row == 1) else 0
         return sum(at == self.picture_column or name not in REFERENCE_NAMES for at, name in named.items())
 
     def _candidates(self) -> list[int]:
@@ -138,12 +141,15 @@ class Top:
         full = [i for i in self.picture_rows if len(self.rows[i]) >= min(2, self.width)]
         data = [i for i in full if points_to_media(_cell(self.rows[i], self.picture_column))] or full
         first = min(self.picture_rows, default=_HEADER_ROWS)
+        wide = [i for i, cells in enumerate(self.rows[:first]) if len(cells) >= self.width]
+        if (
+            self.picture_column is None
+        ):  # Nothing marks the data's start, so only one wide row may be a title.
+            wide = wide[:2]
         found = [
             i
             for i in range(min(data[0] if data else first, len(self.rows)))
-            if i not in self.picture_rows
-            and (self.known_names(i) or (i < first and len(self.rows[i]) >= self.width))
-            and not self._is_data(i)
+            if i not in self.picture_rows and (self.known_names(i) or i in wide) and not self._is_data(i)
         ]
         if found or not data:
             return found

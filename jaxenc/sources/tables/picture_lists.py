@@ -9,6 +9,7 @@ from PIL import Image
 from jaxenc.sources.sample import CAPTION_NAMES, MASK_NAMES, MEDIA, REFERENCE_NAMES, Sample, sniff
 
 _NO_PICTURE, _POINTS_TO_ONE, _HOLDS_ONE = range(3)
+_SPELLED_OUT = ("data:", "/9j/", "iVBORw0KGgo", "UklGR", "R0lGOD")  # JPEG, PNG, WebP and GIF in base64.
 
 
 def one_for_each_picture(sample: Sample, fields: Collection[str]) -> Iterator[Sample]:
@@ -32,11 +33,11 @@ def one_for_each_picture(sample: Sample, fields: Collection[str]) -> Iterator[Sa
 
 def _list_columns(row: dict[str, Any], fields: Collection[str]) -> list[str]:
     """As in the layout, a picture that is held wins over one that is pointed to. A single one wins a tie."""
-    lists = [name for name, cell in row.items() if isinstance(cell, list)]
     wanted = {field.lower() for field in fields}
     named = [name for name in row if name.lower() in wanted]
-    chosen = [name for name in lists if name in named]
-    if any(name.lower() not in MASK_NAMES for name in named):
+    lists = [name for name, cell in row.items() if isinstance(cell, list)]
+    chosen = [name for name in lists if name in named and not isinstance(next(iter(row[name]), None), list)]
+    if wanted - MASK_NAMES:
         return chosen
     kinds = {name: _kind(name, next((it for it in row[name] if it is not None), None)) for name in lists}
     single = max((_kind(name, row[name]) for name in row if name not in lists + named), default=_NO_PICTURE)
@@ -51,8 +52,9 @@ def _kind(name: str, cell: Any) -> int:
         return _HOLDS_ONE
     if not isinstance(cell, str) or name.lower() in CAPTION_NAMES:
         return _NO_PICTURE
-    if cell.startswith(("data:image/", "/9j/", "iVBORw0KGgo")):  # JPEG and PNG in base64.
+    if cell.startswith(_SPELLED_OUT):
         return _HOLDS_ONE
     _, dot, extension = cell.partition("?")[0].lower().rpartition(".")
     is_named = name.lower() in REFERENCE_NAMES or name.lower().removesuffix("s") in REFERENCE_NAMES
-    return _POINTS_TO_ONE if (dot and extension in MEDIA) or is_named else _NO_PICTURE
+    is_url = "url" in name.lower() and cell.startswith("http")
+    return _POINTS_TO_ONE if (dot and extension in MEDIA) or is_named or is_url else _NO_PICTURE
