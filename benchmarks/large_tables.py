@@ -61,15 +61,15 @@ def records(run: Run) -> Any:
     return jaxenc.open_dataset(str(run.output))
 
 
-def jpeg(side: int) -> bytes:
+def noise(side: int, format: str = "JPEG") -> bytes:
     pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=95)
+    Image.fromarray(pixels).save(file := io.BytesIO(), format)
     return file.getvalue()
 
 
 def join(folder: Path) -> None:
     """A CSV of captions in shuffled order, joined to a tar that has a picture for one row in a hundred."""
-    picture, runs = jpeg(16), []
+    picture, runs = noise(16), []
     for count in (300_000, 3_000_000):
         with open(folder / "table.csv", "w") as table:
             table.write("file_name,caption,score\n")
@@ -88,8 +88,8 @@ def join(folder: Path) -> None:
 
 
 def json_array(folder: Path) -> None:
-    """One line that holds an array of rows, each with a 128 px JPEG in base64."""
-    cell, runs = base64.b64encode(jpeg(128)).decode(), []
+    """One line that holds an array of rows, each with a 160 px BMP in base64."""
+    cell, runs = base64.b64encode(noise(160, "BMP")).decode(), []
     for size in (200_000_000, 2_000_000_000):
         count = size // len(cell)
         with open(folder / "rows.json", "w") as file:
@@ -105,7 +105,7 @@ def json_array(folder: Path) -> None:
 
 def lines(folder: Path) -> None:
     """A line of 1.5 GB between two good ones."""
-    (folder / "a.jpg").write_bytes(jpeg(16))
+    (folder / "a.jpg").write_bytes(noise(16))
     row = json.dumps({"path": "a.jpg"})
     for name, before, after in (
         ("x.jsonl", f'{row}\n{{"path": "a.jpg", "caption": "', f'"}}\n{row}\n'),

@@ -71,5 +71,9 @@ def from_file_name(name: str) -> str:
     try:
         name.encode()
     except UnicodeEncodeError:
-        return name.encode(errors="surrogateescape").decode("cp1252", errors="backslashreplace")
+        raw = name.encode(errors="surrogateescape")
+        try:
+            return raw.decode()  # In an ASCII locale, UTF-8 arrives escaped too.
+        except UnicodeDecodeError:
+            return raw.decode("cp1252", errors="backslashreplace")
     return name

@@ -70,6 +70,9 @@ def unwrap(data: bytes) -> bytes:
     if bare[:2] in (b"b'", b'b"') and bare[-1:] == bare[1:2]:
         with contextlib.suppress(ValueError):
             data = codecs.escape_decode(bare[2:-1])[0]  # type: ignore[assignment]
+    if len(data) > 32 and data[:32].isascii():
+        with contextlib.suppress(binascii.Error):  # The usual spelling, without the slow pattern.
+            return binascii.a2b_base64(data, strict_mode=True)
     if data[:32].isascii() and (found := _BASE64.fullmatch(data)):
         with contextlib.suppress(binascii.Error):
             return base64.b64decode(found[1] + b"==", altchars=b"-_")

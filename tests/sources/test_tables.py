@@ -191,7 +191,7 @@ def test_a_spreadsheets_error_is_a_missing_number_and_leaves_the_column_numeric(
     assert [(record["label"], record["note"]) for record in encode("x.csv")] == [(None, cell), (4, "fine")]
 
 
-def test_a_failing_disk_fails_the_shard_or_is_accounted_for(cli, pixels, status, monkeypatch):
+def test_a_failing_disk_fails_the_shard_until_it_is_mended(cli, pixels, status, monkeypatch):
     def failing(url, **options):
         if url.endswith("b.png"):
             raise OSError(errno.EIO, "Input/output error")
@@ -200,6 +200,8 @@ def test_a_failing_disk_fails_the_shard_or_is_accounted_for(cli, pixels, status,
     write({"a.png": png(0), "b.png": png(1), "c.png": png(2), "x.csv": "path\na.png\nb.png\nc.png\n"})
     monkeypatch.setattr("jaxenc.transforms.fetch.read_file", failing)
     assert "Input/output error" in pixels("x.csv", exit=1)
-    pixels("x.csv", "--skip_bad_shards")
-    assert (status()["written"], status()["skipped"]) == (2, 1)
+    assert "Input/output error" in pixels("x.csv", "--skip_bad_shards", exit=1)
+    monkeypatch.setattr("jaxenc.transforms.fetch.read_file", read_file)
+    pixels("x.csv")
+    assert (status()["written"], status()["skipped"]) == (3, 0)
     cli("verify", "--input=out")

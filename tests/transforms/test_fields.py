@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from making import captioned, column, npy, png, tar_bytes, write
 
+from jaxenc import text
 from jaxenc.format import records
 from jaxenc.transforms import byt5
 
@@ -110,3 +111,8 @@ def test_values_survive_the_wire_format():
     found = records.parse(records.serialize(values | arrays | {"absent": None})[0])
     assert {name: found.pop(name) for name in values} == values
     np.testing.assert_equal(found, arrays)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_file_name_reads_the_same_in_an_ascii_locale(encoding):
+    assert text.from_file_name("café".encode(encoding).decode("ascii", "surrogateescape")) == "café"
