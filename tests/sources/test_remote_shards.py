@@ -126,3 +126,20 @@ def test_secrets_stay_out_of_the_output_and_may_be_renewed(pixels, status):
         write({"ok": ""})
         run("swordfish", exit=0)
     assert status()["written"] == 122
+
+
+@pytest.mark.parametrize(("code", "exit"), [(404, 0), (403, 1), (503, 1)])
+def test_of_a_servers_failures_only_an_absence_can_be_accepted(pixels, code, exit):
+    with serve({"/0.tar": SHARD, "/1.tar": (code, b"")}) as server:
+        assert f"HTTP {code}" in pixels(f"{server.url}/{{0,1}}.tar", "--skip_bad_shards", exit=exit)
+
+
+def test_a_pipe_that_delivers_nothing_is_not_accepted_as_damage(pixels):
+    shards = write_shards(1, 2)
+    assert "without any output" in pixels(shards, "--input=pipe:true", "--skip_bad_shards", exit=1)
+
+
+@pytest.mark.parametrize(("code", "exit", "cause"), [(403, 2, "access is denied"), (503, 1, "HTTP 503")])
+def test_a_job_whose_only_input_is_refused(pixels, code, exit, cause):
+    with serve({"/x.tar": (code, b"")}) as server:
+        assert cause in pixels(f"{server.url}/x.tar", exit=exit)

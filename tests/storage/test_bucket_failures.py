@@ -7,7 +7,7 @@ import urllib.parse
 import gcsfs.retry
 import huggingface_hub.constants
 import pytest
-from making import serve
+from making import serve, write_shards
 
 from jaxenc.errors import StorageError
 from jaxenc.sources.sample import read_file
@@ -135,3 +135,10 @@ def test_the_hubs_refusals_are_not_absences(hub, code):
         with pytest.raises(StorageError) as raised:
             ask()
         assert isinstance(raised.value, failures.AccessDenied) == (code in (401, 403))
+
+
+@pytest.mark.parametrize(("code", "exit"), [(403, 2), (503, 1)])
+def test_a_job_exits_2_only_for_denied_access(cloud, pixels, code, exit):
+    cloud.routes["reply"] = code, b""
+    assert f"HTTP {code}" in pixels("gs://b/in/a.tar", exit=exit)
+    assert f"HTTP {code}" in pixels(write_shards(1, 1), "--output=gs://b/out", exit=exit)
