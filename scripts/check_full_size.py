@@ -1,13 +1,17 @@
-"""Checks f16, vq-f8 and the SD VAE at full size, with seeded weights, against taming and diffusers.
+"""Checks each family at full size, with seeded weights, against taming and diffusers.
 
-    python scripts/check_full_size.py write DIR    # needs the packages that originals.py lists
-    python scripts/check_full_size.py check DIR    # needs jaxenc; it may be another environment
-    python scripts/check_full_size.py memory DIR   # the SD VAE's peak memory on one 1,024 px image
+    python scripts/check_full_size.py write DIR        # needs the packages that originals.py lists
+    python scripts/check_full_size.py check DIR        # needs jaxenc; it may be another environment
+    python scripts/check_full_size.py memory DIR       # the SD VAE's peak memory on one 1,024 px image
+    python scripts/check_full_size.py clip_memory DIR  # Wan 2.1's on 17 frames, and on 161
 
-DIR takes 1 GB. The last two exit 1 if a bound is missed.
+DIR takes 5 GB, and checking Wan 2.2 takes 12 GB of memory. Name models after DIR to take only those.
+All but the first exit 1 if a bound is missed.
 """
 
 import argparse
+import dataclasses
+import multiprocessing
 import resource
 import sys
 from pathlib import Path
@@ -16,66 +20,112 @@ import numpy as np
 from PIL import Image, ImageOps
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.jpg"))
+MODELS = ("f16", "vq-f8", "sd-vae", "flux2", "wan2.1", "wan2.2")
 
 
 def photographs(side: int) -> np.ndarray:
     return np.stack([np.asarray(ImageOps.fit(Image.open(path), (side, side))) for path in PHOTOS])
 
 
-def write(folder: Path) -> bool:
-    from originals import FULL_SIZE, answers, build, save
+def write(folder: Path, names: list[str]) -> bool:
+    from originals import FULL_SIZE, answers, build, clip_answers, is_causal, panning_clips, save
 
     # Activations with a large mean, as trained VAEs have.
     offsets = {
         "encoder.mid_block.resnets.0.conv2.bias": 500.0,
         "decoder.up_blocks.3.resnets.0.conv2.bias": 500.0,
     }
-    for name, config in FULL_SIZE.items():
-        model = build(config, offsets)
-        save(model, config, folder / name)
-        each = [answers(model, image[None]) for image in photographs(256)]
-        np.savez(
-            folder / name / "answers.npz", **{key: np.concatenate([a[key] for a in each]) for key in each[0]}
-        )
+    for name in names:
+        model = build(FULL_SIZE[name], offsets if name == "sd-vae" else {})
+        save(model, FULL_SIZE[name], folder / name)
+        photos = photographs(256)
+        each = [answers(model, image[None]) for image in (photos if name in MODELS[:3] else photos[:1])]
+        found = {key: np.concatenate([one[key] for one in each]) for key in each[0]}
+        if is_causal(model):
+            found |= clip_answers(model, panning_clips(photos[1:2], 9, 64, 96))
+        np.savez(folder / name / "answers.npz", **found)
     return True
 
 
-def check(folder: Path) -> bool:
+def check(folder: Path, names: list[str]) -> bool:
     import jaxenc
 
     holds = True
-    for name in ("f16", "vq-f8", "sd-vae"):
+    for name in names:
         want = np.load(folder / name / "answers.npz")
         tokenizer = jaxenc.load_tokenizer(folder / name, precision="exact")
-        got, stored = tokenizer.encode(want["images"]), want["codes" if "codes" in want else "moments"]
-        if "codes" in want:
-            holds &= (got == stored).mean() >= 0.995
-            figure = f"{(got == stored).sum()} of {got.size} codes agree ({len(np.unique(stored))} distinct)"
-        else:
-            error = np.abs(got - stored).max() / np.abs(stored).max()
-            holds &= error < 1e-3
-            figure = f"moments differ by {error:.1e} of the largest"
-        levels = np.abs(tokenizer.decode(stored).astype(int) - want["decoded"])
-        holds &= levels.max() <= 1
-        print(
-            f"{name}: {figure}; {(levels > 0).mean():.3%} of decoded values differ, by at most {levels.max()}"
+        stored = want["codes" if "codes" in want else "moments"]
+        holds &= compare(
+            name, tokenizer.encode(want["images"]), stored, tokenizer.decode(stored), want["decoded"]
         )
-    return bool(holds)
+        if "clips" in want:
+            tokenizer, stored = (
+                dataclasses.replace(tokenizer),
+                want["clip_moments"],
+            )  # Frees the stills' steps.
+            encoded, decoded = tokenizer.encode_video(want["clips"]), tokenizer.decode_video(stored)
+            holds &= compare(f"{name}, a clip", encoded, stored, decoded, want["clips_decoded"])
+    return holds
+
+
+def compare(title: str, got: np.ndarray, stored: np.ndarray, decoded: np.ndarray, pixels: np.ndarray) -> bool:
+    if got.dtype.kind == "i":
+        holds = (got == stored).mean() >= 0.995
+        figure = f"{(got == stored).sum()} of {got.size} codes agree ({len(np.unique(stored))} distinct)"
+    else:
+        error = np.abs(got - stored).max() / np.abs(stored).max()
+        holds, figure = error < 1e-3, f"moments differ by {error:.1e} of the largest"
+    levels = np.abs(decoded.astype(int) - pixels)
+    print(f"{title}: {figure}; {(levels > 0).mean():.3%} of decoded values differ, by at most {levels.max()}")
+    return bool(holds and levels.max() <= 1)
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def memory(folder: Path) -> bool:
     import jaxenc
 
     moments = jaxenc.load_tokenizer(folder / "sd-vae", precision="exact").encode(photographs(1024)[0])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = peak_bytes()
     print(f"sd-vae: moments {moments.shape}; the process peaked at {peak / 1e9:.2f} GB")
     return peak < 4e9
 
 
+def clip_peak(folder: Path, frames: int) -> int:
+    """A process's peak, less the pixels, when it runs a job's own step on one clip at 128 px."""
+    import jax
+
+    import jaxenc
+    from jaxenc.models.picture_encoder import PictureEncoder
+
+    encoder = PictureEncoder(jaxenc.load_tokenizer(folder / "wan2.1"), [(128, 128)], frames=frames)
+    function, params = encoder.step(encoder.clip_item(128, 128), "cpu")
+    clips = np.resize(photographs(128), (1, frames, 128, 128, 3))
+    step = jax.jit(function).lower(params, clips).compile()
+    jax.block_until_ready(step(params, clips))
+    peak, scratch = peak_bytes() - clips.nbytes, step.memory_analysis().temp_size_in_bytes
+    print(f"wan2.1, {frames} frames: a peak of {peak / 1e9:.2f} GB; the step's are {scratch / 1e9:.3f} GB")
+    return peak
+
+
+def clip_memory(folder: Path) -> bool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        short, long = (pool.apply(clip_peak, (folder, frames)) for frames in (17, 161))
+    return long < 1.2 * short
+
+
 if __name__ == "__main__":
-    actions = {"write": write, "check": check, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=actions)
+    parser.add_argument("action", choices=("write", "check", "memory", "clip_memory"))
     parser.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    sys.exit(not actions[arguments.action](arguments.folder))
+    parser.add_argument("models", nargs="*", help=", ".join(MODELS))
+    flags = parser.parse_args()
+    if unknown := set(flags.models) - set(MODELS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    if flags.action in ("write", "check"):
+        sys.exit(
+            not (write if flags.action == "write" else check)(flags.folder, flags.models or list(MODELS))
+        )
+    sys.exit(not (memory if flags.action == "memory" else clip_memory)(flags.folder))

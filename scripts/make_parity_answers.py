@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from omegaconf import OmegaConf
-from originals import answers, build, diffusers_config, lightning_config
+from originals import answers, build, clip_answers, diffusers_config, lightning_config, panning_clips
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "models" / "data"
 
 _SMALL = {"ch": 32, "ch_mult": [1, 1], "num_res_blocks": 1, "attn_resolutions": [], "resolution": 32}
+_SMALL_WAN = {"base_dim": 4, "dim_mult": [1, 2, 4], "num_res_blocks": 1}
 CONFIGS = {
     "taming_vq": lightning_config(
         "taming.models.vqgan.VQModel", 8, 256, **_SMALL | {"ch_mult": [2, 1, 2], "attn_resolutions": [8]},
@@ -37,6 +38,17 @@ CONFIGS = {
         mid_block_add_attention=False, down_block_types=["DownEncoderBlock2D", "AttnDownEncoderBlock2D"],
         up_block_types=["AttnUpDecoderBlock2D", "UpDecoderBlock2D"],
     ),
+    "flux2": diffusers_config(
+        "AutoencoderKLFlux2", block_out_channels=[32, 64], decoder_block_out_channels=[32, 32],
+        latent_channels=3, layers_per_block=1,
+    ),
+    "wan21": diffusers_config("AutoencoderKLWan", **_SMALL_WAN, temperal_downsample=[True, True]),
+    "wan22": diffusers_config(
+        "AutoencoderKLWan", **_SMALL_WAN | {"dim_mult": [1, 2, 2]}, temperal_downsample=[True, True],
+        decoder_base_dim=6, z_dim=3, is_residual=True, patch_size=2, in_channels=12, out_channels=12,
+        latents_mean=[0.5, -1, 0], latents_std=[0.5, 1, 3],
+    ),
+    "qwen_image": diffusers_config("AutoencoderKLQwenImage", **_SMALL_WAN, temperal_downsample=[False, True]),
 }  # fmt: skip
 
 # Trained VAEs have activations whose mean is hundreds of times their spread, which ruins E[x²] - E[x]².
@@ -50,9 +62,10 @@ def write_answers() -> None:
         model = build(config, OFFSETS.get(name, {}))
         shapes = {key: list(weight.shape) for key, weight in model.state_dict().items()}
         case = json.dumps({"config": config, "shapes": shapes, "offsets": OFFSETS.get(name, {})})
-        np.savez_compressed(
-            DATA / f"{name}.npz", case=case, **answers(model, images, normalized=name == "llamagen")
-        )
+        found = answers(model, images, normalized=name == "llamagen")
+        if config.get("_class_name") == "AutoencoderKLWan":
+            found |= clip_answers(model, panning_clips(images, 13, 16, 24))
+        np.savez_compressed(DATA / f"{name}.npz", case=case, **found)
 
 
 def write_torch_files() -> None:

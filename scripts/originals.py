@@ -45,13 +45,13 @@ def lightning_config(target: str, embed_dim: int, n_embed: int = 0, **shape: Any
 
 def diffusers_config(name: str, **settings: Any) -> dict[str, Any]:
     """The whole config, as diffusers would save it."""
-    levels = len(settings["block_out_channels"])
+    levels = len(settings.get("block_out_channels", ()))
     blocks = {
         "down_block_types": ["DownEncoderBlock2D"] * levels,
         "up_block_types": ["UpDecoderBlock2D"] * levels,
     }
     with torch.device("meta"):
-        return json.loads(getattr(diffusers, name)(**blocks | settings).to_json_string())
+        return json.loads(getattr(diffusers, name)(**(blocks if levels else {}) | settings).to_json_string())
 
 
 _WIDE = {"ch": 128, "num_res_blocks": 2, "resolution": 256}
@@ -65,6 +65,16 @@ FULL_SIZE = {
         z_channels=4,
     ),
     "sd-vae": diffusers_config("AutoencoderKL", block_out_channels=[128, 256, 512, 512], layers_per_block=2),
+    "flux2": diffusers_config(
+        "AutoencoderKLFlux2", block_out_channels=[128, 256, 512, 512],
+        decoder_block_out_channels=[96, 192, 384, 384],
+    ),
+    "wan2.1": diffusers_config("AutoencoderKLWan"),
+    "wan2.2": diffusers_config(
+        "AutoencoderKLWan", base_dim=160, decoder_base_dim=256, z_dim=48, is_residual=True, patch_size=2,
+        in_channels=12, out_channels=12, scale_factor_spatial=16, latents_mean=[0.1] * 48,
+        latents_std=[0.7] * 48,
+    ),
 }  # fmt: skip
 
 
@@ -75,7 +85,7 @@ def build(config: dict[str, Any], offsets: dict[str, float]) -> torch.nn.Module:
     else:
         model = Taming(config["model"]["target"], **config["model"]["params"])
     weights = seeded_weights({name: weight.shape for name, weight in model.state_dict().items()}, offsets)
-    model.load_state_dict({name: torch.from_numpy(weight) for name, weight in weights.items()})
+    model.load_state_dict({name: torch.as_tensor(weight) for name, weight in weights.items()})
     return model.eval()
 
 
@@ -89,15 +99,59 @@ def save(model: Any, config: dict[str, Any], folder: Path) -> None:
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
 
+def is_causal(model: Any) -> bool:
+    return hasattr(model, "temperal_downsample")
+
+
+def panning_clips(images: np.ndarray, frames: int, height: int, width: int) -> np.ndarray:
+    """A clip `[frames, height, width, 3]` for each image, from a window that crosses it diagonally."""
+    tops, lefts = (
+        np.linspace(0, room, frames, dtype=int) for room in np.subtract(images.shape[1:3], (height, width))
+    )
+    return np.stack(
+        [images[:, y : y + height, x : x + width] for y, x in zip(tops, lefts, strict=True)], axis=1
+    )
+
+
+def _rounded(pixels: torch.Tensor) -> torch.Tensor:
+    """Channels first in -1..1 -> channels last in uint8."""
+    return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).movedim(1, -1)
+
+
+@torch.no_grad()
+def clip_answers(model: Any, clips: np.ndarray) -> dict[str, np.ndarray]:
+    """A causal model's `clip_moments`, their means as Wan's pipelines normalise them, and `clips_decoded`."""
+    posterior = model.encode(torch.from_numpy(clips).movedim(-1, 1).contiguous() / 127.5 - 1).latent_dist
+    mean, std = (torch.tensor(values) for values in (model.config.latents_mean, model.config.latents_std))
+    found = {
+        "clip_moments": posterior.parameters.movedim(1, -1),
+        "clips_normalized": (posterior.mode().movedim(1, -1) - mean) / std,
+        "clips_decoded": _rounded(model.decode(posterior.mode()).sample),
+    }
+    return {"clips": clips} | {name: value.contiguous().numpy() for name, value in found.items()}
+
+
+def _batch_normalized(model: Any, latents: torch.Tensor) -> torch.Tensor:
+    """As FLUX.2's pipeline normalises latents, and then unpacked again."""
+    packed = model.bn(torch.nn.functional.pixel_unshuffle(latents, 2))
+    return torch.nn.functional.pixel_shuffle(packed, 2).movedim(1, -1)
+
+
 @torch.no_grad()
 def answers(model: Any, images: np.ndarray, *, normalized: bool = False) -> dict[str, np.ndarray]:
     """`moments`, or `codes` and each one's `margin` over the runner-up; and the `decoded` pixels."""
+    if is_causal(model):
+        first = {name: value[:, 0] for name, value in clip_answers(model, images[:, None]).items()}
+        names = {"moments": "clip_moments", "normalized": "clips_normalized", "decoded": "clips_decoded"}
+        return {"images": images} | {name: first[theirs] for name, theirs in names.items()}
     latents = model.encoder(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 127.5 - 1)
     latents = model.quant_conv(latents) if model.quant_conv else latents
     quantizer = getattr(model, "quantize", None)
     if quantizer is None:
         found = {"moments": latents.permute(0, 2, 3, 1)}
         latents = latents.chunk(2, dim=1)[0]
+        if hasattr(model, "bn"):
+            found["normalized"] = _batch_normalized(model, latents)
     else:
         if isinstance(quantizer, GumbelQuantize):  # Its own forward adds noise, even in eval mode.
             codebook, scores = quantizer.embed.weight, quantizer.proj(latents).permute(0, 2, 3, 1)
@@ -113,5 +167,5 @@ def answers(model: Any, images: np.ndarray, *, normalized: bool = False) -> dict
         found = {"codes": codes, "margin": best[..., 0] - best[..., 1]}
         latents = codebook[codes].permute(0, 3, 1, 2).contiguous()
     pixels = model.decoder(model.post_quant_conv(latents) if model.post_quant_conv else latents)
-    found["decoded"] = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+    found["decoded"] = _rounded(pixels)
     return {"images": images} | {name: value.contiguous().numpy() for name, value in found.items()}

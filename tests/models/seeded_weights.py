@@ -18,6 +18,8 @@ def seeded_weights(
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         if "embed" in name:
             weight = 0.5 * noise
+        elif name.endswith(("gamma", "running_var")):
+            weight = np.exp(0.2 * noise)
         elif len(shape) > 1:
             weight = noise / np.sqrt(np.prod(shape[1:]))
         else:

@@ -6,7 +6,8 @@ from model_files import load_case, publish
 
 from jaxenc import load_tokenizer
 
-FAMILIES = ["taming_vq", "taming_gumbel", "ldm_kl", "llamagen", "diffusers_kl", "diffusers_vq"]
+FAMILIES = ["taming_vq", "taming_gumbel", "ldm_kl", "llamagen", "diffusers_kl", "diffusers_vq", "flux2"]
+FAMILIES += [pytest.param(family, marks=pytest.mark.slow) for family in ("wan21", "wan22", "qwen_image")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -28,3 +29,7 @@ def test_encodes_and_decodes_as_the_original(family, tmp_path):
     assert np.abs(decoded.astype(int) - want["decoded"]).max() <= 1
     if tokenizer.kind == "kl":
         np.testing.assert_array_equal(tokenizer.decode(np.split(stored, 2, axis=-1)[0]), decoded)
+    if "normalized" in want:
+        np.testing.assert_allclose(
+            tokenizer.normalization.apply(np.split(stored, 2, axis=-1)[0]), want["normalized"], atol=1e-5
+        )

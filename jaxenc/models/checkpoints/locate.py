@@ -12,8 +12,12 @@ from jaxenc.models.checkpoints.names import some
 SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".msgpack", ".zip")
 """Of weights files, best first."""
 
+_BESIDE_A_DENOISER = ("Wan2.?_VAE.pth", "Wan2.?_VAE.safetensors")
+"""In their repositories, the files with the usual names and `config.json` are the denoiser's."""
+
 # Where publishers offer one model several times: full precision before half, safetensors before pickles.
 _USUAL_NAMES = (
+    *_BESIDE_A_DENOISER,
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.bin",
     "diffusion_pytorch_model.*16.safetensors",
@@ -21,7 +25,6 @@ _USUAL_NAMES = (
     "flax_model.msgpack",
     "last.ckpt",
     "ae.safetensors",
-    "Wan2.?_VAE.pth",
     "model.safetensors",
     "pytorch_model.bin",
 )
@@ -83,6 +86,9 @@ def config_candidates(files: Files, weights: str) -> list[str]:
     found = [name for name in patterns if name in entries]
     if sum(name.lower().endswith(SUFFIXES) for name in entries) == 1:  # Else they may be another model's.
         found += fnmatch.filter(entries, "[!.]*.y*ml")
+    is_shared = bool(fnmatch.filter(entries, "diffusion_pytorch_model*"))
+    if is_shared and any(fnmatch.fnmatch(name, pattern) for pattern in _BESIDE_A_DENOISER):
+        found = [config for config in found if Path(config).stem == stem]
     paths = [posixpath.join(folder, name) for name in found]
     if f"{posixpath.basename(folder)}/" in _RUN_FOLDERS:
         # taming writes a config, named by its date, each time that a run starts or resumes.

@@ -122,11 +122,14 @@ def convolve(
     return Plane(out, height, width, mean, jnp.maximum(variance, 0))
 
 
-def convolve_block(window: jax.Array, f: Filter, rows: int, columns: int) -> jax.Array:
-    """The pixels under `rows` by `columns` tiles -> `[rows * tile, columns * tile, out]`."""
+def convolve_block(
+    window: jax.Array, f: Filter, rows: int, columns: int, corner: tuple[int, int] = (0, 0)
+) -> jax.Array:
+    """The pixels under `rows` by `columns` tiles from `corner` -> `[rows * tile, columns * tile, out]`."""
     a = f.algorithm
-    x = combine(a.before, [window[i : i + (rows - 1) * a.step + 1 : a.step] for i in range(a.window)])
-    x = combine(a.before, [x[:, :, i : i + (columns - 1) * a.step + 1 : a.step] for i in range(a.window)])
+    tops, lefts = (range(start, start + a.window) for start in corner)
+    x = combine(a.before, [window[i : i + (rows - 1) * a.step + 1 : a.step] for i in tops])
+    x = combine(a.before, [x[:, :, i : i + (columns - 1) * a.step + 1 : a.step] for i in lefts])
     x = x.reshape(a.products**2, rows * columns, -1).astype(f.weights.dtype)
     y = jnp.matmul(x, f.weights, preferred_element_type=jnp.float32)
     after = a.after.astype(np.float32)

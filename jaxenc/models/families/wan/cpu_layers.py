@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, attend_to, dense, fold
-from jaxenc.models.cpu.convolution import Filter, combine
+from jaxenc.models.cpu.convolution import Filter
 from jaxenc.models.cpu.frames import convolve_frames
 from jaxenc.models.families.wan.architecture import Architecture
 from jaxenc.models.families.wan.autoencoder import (
@@ -86,15 +86,12 @@ class _CausalConv:
         if self.in_time is None:
             taps = jnp.concatenate([extended[i : len(extended) - 2 + i] for i in range(3)], axis=-1)
             return convolve_frames(taps, later, residual=residual)[None]
-
-        def product(pair: tuple[jax.Array, Any]) -> jax.Array:
-            return convolve_frames(
-                pair[0][None], dataclasses.replace(later, weights=pair[1], bias=0 * later.bias)
-            )[0]
-
-        mixed = combine(self.in_time.before, list(jax.lax.optimization_barrier(extended)))
-        y = combine(self.in_time.after, list(jax.lax.map(product, (mixed, later.weights))))
-        y += later.bias[None, None, None]
+        mixed = jnp.tensordot(self.in_time.before.astype(np.float32), extended, 1)
+        products = convolve_frames(mixed, later)
+        y = (
+            jnp.tensordot(self.in_time.after.astype(np.float32), products, 1)
+            + self.first.bias[None, None, None]
+        )
         return (y if residual is None else y + residual)[None]
 
 
@@ -117,7 +114,7 @@ def _causal(conv: CausalConv, frames: int, *, bfloat16: bool) -> _CausalConv:
         return _CausalConv(first, Filter.of(joined, bias, _in_space(joined), bfloat16=bfloat16), None)
     mixed = np.tensordot(in_time.taps.astype(np.float32), kernel, 1)
     weights = np.stack([winograd.TILE_4.transform(one) for one in mixed])
-    return _CausalConv(first, Filter(weights, bias, winograd.TILE_4), in_time)
+    return _CausalConv(first, Filter(weights, np.zeros_like(bias), winograd.TILE_4), in_time)
 
 
 def _in_space(kernel: np.ndarray) -> winograd.Algorithm:

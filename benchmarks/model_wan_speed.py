@@ -1,0 +1,158 @@
+"""Full-size Wan 2.1 on a CPU, beside diffusers in float32 at the best of its settings.
+
+    python benchmarks/model_wan_speed.py --peer_python=PYTHON [--rows stills clips] [--compile]
+
+PYTHON needs the packages that scripts/originals.py lists. Both sides get the same seeded weights, and one
+picture or clip for each core. diffusers tries each memory layout with one item a core and with all cores on
+an item; then its fastest setting and jaxenc take turns. Exits 1 if their moments disagree.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
+from check_full_size import photographs
+
+ROWS = {"stills": (1, 256), "clips": (17, 128)}
+"""Frames and side."""
+
+
+def clips_for(row: str, count: int) -> np.ndarray:
+    frames, side = ROWS[row]
+    photos = np.resize(photographs(side + frames - 1), (count, side + frames - 1, side + frames - 1, 3))
+    return np.stack([photos[:, i : i + side, i : i + side] for i in range(frames)], axis=1)
+
+
+def serve_peer(work: Path) -> None:
+    """Answers each line `[row, cores, layout, threads]` with the seconds of one turn."""
+    import torch
+    from originals import FULL_SIZE, build, save
+
+    contiguous = build(FULL_SIZE["wan2.1"], {})
+    save(contiguous, FULL_SIZE["wan2.1"], work)
+    models = {"contiguous": contiguous, "channels last": copy.deepcopy(contiguous)}
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for weight in models["channels last"].parameters():
+        if weight.ndim in layouts:
+            weight.data = weight.data.contiguous(memory_format=layouts[weight.ndim])
+    models["channels last, torch.compile"] = copy.deepcopy(models["channels last"])
+    models["channels last, torch.compile"].encoder.compile(dynamic=False)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        row, cores, layout, threads = json.loads(line)
+
+        @torch.no_grad()
+        def encode(clip: np.ndarray, layout: str = layout, threads: int = threads) -> np.ndarray:
+            torch.set_num_threads(threads)
+            pixels = torch.from_numpy(clip[None]).movedim(-1, 1) / 127.5 - 1
+            model = copy.copy(models[layout])  # It keeps a clip's earlier frames in attributes.
+            posterior = model.encode(pixels.contiguous() if layout == "contiguous" else pixels).latent_dist
+            return posterior.parameters.movedim(1, -1)[0].numpy()
+
+        clips, start = clips_for(row, cores), time.perf_counter()
+        with ThreadPoolExecutor(cores // threads) as pool:
+            moments = list(pool.map(encode, clips))
+        seconds = time.perf_counter() - start
+        np.save(work / "moments.npy", moments)
+        print(seconds, flush=True)
+
+
+def job_step(work: Path, row: str) -> Callable[[], Any]:
+    """The step that a job runs, on one item for each CPU device. It is compiled by its first call."""
+    import jax
+    from jax.sharding import Mesh, NamedSharding
+    from jax.sharding import PartitionSpec as P
+
+    import jaxenc
+    from jaxenc.models.picture_encoder import PictureEncoder
+
+    frames, side = ROWS[row]
+    encoder = PictureEncoder(jaxenc.load_tokenizer(work, precision="exact"), [(side, side)], frames=frames)
+    item, mesh = encoder.clip_item(side, side), Mesh(jax.devices(), ["data"])
+    function, params = encoder.step(item, "cpu")
+    params = jax.device_put(params, NamedSharding(mesh, P()))
+    step = jax.jit(
+        jax.shard_map(function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False)
+    )
+    batch = clips_for(row, mesh.size).reshape(-1, *item.shape)
+    return lambda: jax.device_get(step(params, batch))[0][0]
+
+
+def compare(row: str, work: Path, ask: Callable[..., float], cores: int, flags: argparse.Namespace) -> bool:
+    print(f"\n{row}: {ROWS[row][0]} x {ROWS[row][1]} px, {cores} at a time")
+    settings = list(itertools.product(("contiguous", "channels last"), sorted({1, cores})))
+    if flags.compile:
+        settings.append(("channels last, torch.compile", 1))
+        ask(row, 1, *settings[-1])
+    trials = {setting: ask(row, cores, *setting) for setting in settings}
+    for (layout, threads), seconds in trials.items():
+        print(f"  trial of diffusers, {layout}, threads an item {threads}: {seconds:.2f} s")
+    best, step = min(trials, key=trials.__getitem__), job_step(work, row)
+    got, want = step().ravel(), np.load(work / "moments.npy").ravel()
+    error = np.abs(got - want).max() / np.abs(want).max()
+    ours, theirs = [], [trials[best]]
+    for turn in range(flags.rounds):
+        if turn:
+            theirs.append(ask(row, cores, *best))
+        start = time.perf_counter()
+        step()
+        ours.append(time.perf_counter() - start)
+    for name, seconds in (("diffusers", theirs), ("jaxenc", ours)):
+        print(f"  {name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"  jaxenc is {ratio:.2f}x; moments differ by {error:.1e} of the largest")
+    return bool(error < 1e-3)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peer_python", default=sys.executable)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="also try torch.compile, which takes minutes")
+    parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.serve:
+        serve_peer(flags.serve)
+        return 0
+
+    import jax
+
+    from jaxenc.models import backend
+
+    sys.stdout.reconfigure(line_buffering=True)
+    jax.config.update("jax_platforms", "cpu")
+    backend.prepare_backend()
+    print(f"jax {jax.__version__} on {jax.device_count()} CPU devices")
+    with tempfile.TemporaryDirectory() as work:
+        command = [flags.peer_python, __file__, f"--serve={work}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+            def answer() -> str:
+                return peer.stdout.readline() or sys.exit("The peer's process failed.")
+
+            def ask(*request: Any) -> float:
+                print(json.dumps(request), file=peer.stdin, flush=True)
+                return float(answer())
+
+            answer()
+            return int(
+                not all([compare(row, Path(work), ask, jax.device_count(), flags) for row in flags.rows])
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
