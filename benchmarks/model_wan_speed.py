@@ -94,6 +94,8 @@ def job_step(work: Path, row: str) -> Callable[[], Any]:
 def compare(row: str, work: Path, ask: Callable[..., float], cores: int, flags: argparse.Namespace) -> bool:
     print(f"\n{row}: {ROWS[row][0]} x {ROWS[row][1]} px, {cores} at a time")
     settings = list(itertools.product(("contiguous", "channels last"), sorted({1, cores})))
+    if flags.quick:
+        settings = [("channels last", 1)]
     if flags.compile:
         settings.append(("channels last, torch.compile", 1))
         ask(row, 1, *settings[-1])
@@ -123,6 +125,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which takes minutes")
+    parser.add_argument("--quick", action="store_true", help="try only channels last, with an item a core")
     parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.serve:

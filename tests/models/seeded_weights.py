@@ -24,5 +24,5 @@ def seeded_weights(
             weight = noise / np.sqrt(np.prod(shape[1:]))
         else:
             weight = 0.1 * noise + name.endswith("weight")
-        weights[name] = (weight + offsets.get(name, 0)).astype(np.float32)
+        weights[name] = np.asarray(weight + offsets.get(name, 0), np.float32)
     return weights

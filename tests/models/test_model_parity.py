@@ -7,7 +7,7 @@ from model_files import load_case, publish
 from jaxenc import load_tokenizer
 
 FAMILIES = ["taming_vq", "taming_gumbel", "ldm_kl", "llamagen", "diffusers_kl", "diffusers_vq", "flux2"]
-FAMILIES += [pytest.param(family, marks=pytest.mark.slow) for family in ("wan21", "wan22", "qwen_image")]
+FAMILIES += [pytest.param("qwen_image", marks=pytest.mark.slow)]  # Wan is in test_video_models.py.
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,12 +3,14 @@
 import dataclasses
 import re
 
+import av
 import jax
 import numpy as np
 import pytest
 from model_files import load_case, publish, relative_error
+from PIL import Image
 
-from jaxenc import load_tokenizer
+from jaxenc import load_tokenizer, open_dataset
 from jaxenc.errors import RequestError
 from jaxenc.models import backend, steps
 from jaxenc.models.cpu import features, winograd
@@ -119,6 +121,34 @@ def test_a_still_is_a_2d_network_and_a_longer_clip_is_the_same_program(wan21):
     assert short.count("\n") == long.count("\n")
     products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", short)
     assert len(products) > 20 and all(line.count("HIGHEST") == 2 for line in products)
+
+
+@slow
+def test_stills_and_clips_share_a_job(wan22, cli, tmp_path):
+    tokenizer, want = wan22
+    (tmp_path / "in").mkdir()
+    Image.fromarray(want["clips"][0, 0]).save(tmp_path / "in" / "a.png")
+    for name, frames in (("b", want["clips"][0]), ("c", want["clips"][1, :11])):
+        write_lossless(tmp_path / "in" / f"{name}.mkv", frames)
+    flags = ("--input=in", "--output=out", f"--model={tokenizer.name}", "--resolution=16x24")
+    assert "the nearest are 9 and 13" in cli("encode", *flags, "--frames=12", exit=2).err
+    assert "last frames were dropped" in cli("encode", *flags, "--frames=13", "--short_clips=keep").err
+    dataset = open_dataset("out")
+    assert_close(dataset[0]["image_moments"], want["clip_moments"][0, 0])
+    assert_close(dataset[1]["video_moments"], want["clip_moments"][0])
+    assert_close(dataset[2]["video_moments"], want["clip_moments"][1, :3])
+    assert dataset.manifest["format_version"] == 2
+    assert dataset.tokenizer().statistics == tokenizer.statistics
+
+
+def write_lossless(path, frames):
+    with av.open(path, "w") as file:
+        stream = file.add_stream(
+            "ffv1", rate=16, height=frames.shape[1], width=frames.shape[2], pix_fmt="bgr0"
+        )
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        file.mux(stream.encode())
 
 
 @slow
