@@ -155,7 +155,11 @@ def _among_files(folder: str, format: str | None) -> Iterator[Found]:
 
 
 def _are_metadata(tables: list[str]) -> bool:
-    return all(posixpath.basename(url) in METADATA_FILES for url in tables)
+    """A `metadata.csv` of URLs is itself the data, whatever zip lies beside it."""
+    if not all(posixpath.basename(url) in METADATA_FILES for url in tables):
+        return False
+    head = b"" if tables[0].endswith(".parquet") else _head(tables[0], 1 << 12)
+    return b"file_name" in head or not re.search(rb"https?:", head)
 
 
 def _arrow_files(arrows: list[str], files: list[str]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from jaxenc.sources.sample import CLIPS, Sample
 from jaxenc.sources.trees import Entry, Tree, open_tree
 from jaxenc.sources.walk import Walk
 from jaxenc.storage import locations
+from jaxenc.storage.failures import AccessDenied
 from jaxenc.threads import ordered_map
 from jaxenc.wording import counted
 
@@ -118,7 +119,7 @@ class Folder(Source):
         if self.input.format != "folder" or self.input.only is not None or not splits.is_split_folder(name):
             return []
         found = []
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(AccessDenied):
             for split in _subfolders(parent) if own else ():
                 if split == name or not splits.is_split_folder(split):
                     continue

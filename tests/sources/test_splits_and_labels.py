@@ -240,6 +240,7 @@ ROWS = json.dumps([{"image": "https://example.com/a.jpg"}])
         ({"x.json": ROWS, "config.json": "{}", "notes.txt": "words"}, ("x.json", "json")),
         ({"x.json": '{"image": "a.jpg"}\n{"image": "b.jpg"}\n'}, ("x.json", "jsonl")),
         ({"urls.txt": "https://example.com/1\n", "classes.txt": "cat\n"}, ("urls.txt", "txt")),
+        ({"old.zip": "", "metadata.csv": "url\nhttps://example.com/a.jpg"}, ("metadata.csv", "csv")),
         ({"x.zip": "", "x.json": ROWS}, ("x.zip", "zip")),
     ],
 )
