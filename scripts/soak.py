@@ -4,7 +4,8 @@
 
 The hosts are real processes on loopback, with two CPU devices each. A round starts on 2 hosts and is
 killed, resumes on 1 and on 3 and is killed each time, and finishes on 2. Rounds alternate the mesh modes.
-Other flags go to the job, such as --buckets=32x32,24x40,40x24.
+With --video the samples are small videos, each of which gives several clips. Other flags go to the job,
+such as --buckets=32x32,24x40,40x24.
 """
 
 import argparse
@@ -86,21 +87,42 @@ def wait_for_receipts(output: Path, count: int, processes: Sequence[BaseProcess]
         time.sleep(0.005)
 
 
-def make_job(folder: Path, shards: int = 48) -> list[str]:
+def _jpeg(pixels: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG")
+    return file.getvalue()
+
+
+def _video(pixels: np.ndarray, rate: int, count: int) -> bytes:
+    """`count` frames in which the picture scrolls."""
+    import av
+
+    file, (height, width, _) = io.BytesIO(), pixels.shape
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=rate, width=width, height=height, pix_fmt="yuv420p")
+        for shift in range(count):
+            frame = av.VideoFrame.from_ndarray(np.roll(pixels, shift, 1), format="rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def make_job(folder: Path, shards: int = 48, *, video: bool = False) -> list[str]:
     """Shards of unequal sizes, some empty, some with a broken picture; and the flags that encode them."""
     rng = np.random.default_rng(0)
     for shard in range(shards):
         with tarfile.open(folder / f"{shard:03d}.tar", "w") as archive:
-            for number in range((5 * shard + 3) % 13):
-                file = io.BytesIO()
-                Image.fromarray(rng.integers(0, 256, (*_SIZES[(shard + number) % 7 % 3], 3), np.uint8)).save(
-                    file, "JPEG"
-                )
-                data = b"broken" if number == 9 else file.getvalue()
-                header = tarfile.TarInfo(f"{shard}-{number}.jpg")
+            for number in range((5 * shard + 3) % 13 // (2 if video else 1)):
+                pixels = rng.integers(0, 256, (*_SIZES[(shard + number) % 7 % 3], 3), np.uint8)
+                rate, seconds = (4, 6, 10)[number % 3], 1 + (shard + number) % 2
+                data = _video(pixels, rate, rate * seconds) if video else _jpeg(pixels)
+                data = b"broken" if number == (4 if video else 9) else data
+                header = tarfile.TarInfo(f"{shard}-{number}.{'mp4' if video else 'jpg'}")
                 header.size = len(data)
                 archive.addfile(header, io.BytesIO(data))
     flags = ["--model=tiny", "--resolution=32", "--crop=random", "--flip", "--batch_size=2"]
+    if video:  # Two or four clips a file.
+        flags += ["--frames=2", "--fps=4", "--clips=all"]
     return ["encode", f"--input={folder}/*.tar", *flags]
 
 
@@ -135,12 +157,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="Kills that must strike an unfinished job.")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--video", action="store_true", help="Encode videos, with several clips a file.")
     options, more = parser.parse_known_args()
     rng, struck, rounds = random.Random(options.seed), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=str(folder / "cache"))
-        job = [*make_job(folder), *more]
+        job = [*make_job(folder, video=options.video), *more]
         if exit_codes([start([*job, f"--output={folder}/clean"], folder / "clean.log")]) != [0]:
             sys.exit((folder / "clean.log").read_text())
         while struck < options.kills:

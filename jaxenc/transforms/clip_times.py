@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from jaxenc import text
 from jaxenc.errors import SampleError
 from jaxenc.format.notes import Note
 from jaxenc.transforms.fields import FieldView
@@ -61,8 +62,9 @@ def unused_times(view: FieldView) -> list[Note]:
     """For a clip that is read without `--clip_times`."""
     names = list(view.sources)
     if "metadata" in view.sources:
-        with contextlib.suppress(SampleError):
+        with contextlib.suppress(SampleError, ValueError):
             document = view.value("metadata")
+            document = text.parse_json(document) if isinstance(document, str) else document
             names += document if isinstance(document, dict) else ()
     for name in filter(_TIME_NAME.fullmatch, names):
         with contextlib.suppress(SampleError):
