@@ -1,5 +1,6 @@
 """`--input_format=frames`: each folder of numbered pictures is one clip."""
 
+import bisect
 import itertools
 import posixpath
 import re
@@ -10,9 +11,9 @@ from jaxenc import text
 from jaxenc.errors import SampleError, describe
 from jaxenc.format.notes import Note
 from jaxenc.sources import grouping, splits
-from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.sources.base import Context, Input, Source, Unit, even_pieces
 from jaxenc.sources.sample import FRAME_FOLDER, MEDIA, PICTURES, File, Sample
-from jaxenc.sources.trees import Entry, Tree, open_tree
+from jaxenc.sources.trees import Entry, open_tree
 from jaxenc.storage import locations
 
 _FOLDERS_A_UNIT = 100
@@ -32,11 +33,25 @@ class _Folder(NamedTuple):
     """`NAME.txt` and the like, beside the folder `NAME`."""
 
 
+class _Listing(NamedTuple):
+    files: list[Entry]
+    """Empty unless one of them is a picture or clip."""
+    subfolders: list[str]
+    sidecars: dict[str, list[Entry]]
+    """By the subfolder that they would belong to."""
+    version: object
+
+
 class FrameFolders(Source):
     """A unit is a range of folders' paths."""
 
+    def __init__(self, input: Input, context: Context) -> None:
+        super().__init__(input, context)
+        self._tree = open_tree(input.url)
+        self._listings: dict[str, _Listing] = {}
+
     def split(self, index: int) -> list[Unit]:
-        paths = [folder.path for folder in self._folders(open_tree(self.input.url), Unit(index))]
+        paths = [folder.path for folder in self._folders(Unit(index))]
         chosen = splits.filter_inside(self.context.split, self.input, [_name(path) for path in paths])
         paths = [path for path in paths if splits.takes_folder(chosen, _name(path))]
         return [
@@ -51,49 +66,62 @@ class FrameFolders(Source):
         ]
 
     def folders(self) -> Iterable[str]:
-        found = self._folders(open_tree(self.input.url), Unit(0))
+        found = self._folders(Unit(0))
         return {posixpath.dirname(_name(folder.path)) for folder in found}
 
     def stamp(self, unit: Unit) -> str | None:
         if not locations.is_folder(self.input.url):
             return None
-        tree, stamp = open_tree(self.input.url), ""
-        for folder in self._folders(tree, unit):
+        stamp = ""
+        for folder in self._folders(unit):
             entries = [*folder.files, *folder.beside]
-            stamp = locations.short_hash(stamp, [entry.path for entry in entries], tree.stamps(entries))
+            stamp = locations.short_hash(stamp, [entry.path for entry in entries], self._tree.stamps(entries))
         return stamp
 
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
-        tree = open_tree(self.input.url)
-        for folder in self._folders(tree, unit):
-            yield from self._samples(tree, folder)
+        for folder in self._folders(unit):
+            yield from self._samples(folder)
 
-    def _folders(self, tree: Tree, unit: Unit) -> Iterator[_Folder]:
+    def _folders(self, unit: Unit) -> Iterator[_Folder]:
         """Those in the unit's range that hold a picture or clip, in the sorted order of their paths."""
         start, stop = unit.start or "", unit.stop
 
         def walk(path: str, beside: list[Entry], above: tuple[str, ...]) -> Iterator[_Folder]:
-            if (identity := tree.identity(path)) in above:  # A link to a folder that we are already in.
+            if (identity := self._tree.identity(path)) in above:  # A link to a folder that we are already in.
                 return
-            listed = sorted(tree.list(path)[0])
-            entries = [
-                entry for entry in listed if not grouping.is_hidden(entry.path[len(path) :].rstrip("/"))
-            ]
-            files = [entry for entry in entries if not entry.path.endswith("/")]
-            if path >= start and any(_extension(entry) in MEDIA for entry in files):
-                if splits.takes_folder(unit.note("split"), _name(path)):
-                    yield _Folder(path, files, beside)
-            sidecars: dict[str, list[Entry]] = {}
-            for entry in files:
-                if _extension(entry) not in MEDIA:
-                    sidecars.setdefault(posixpath.splitext(entry.path)[0] + "/", []).append(entry)
-            for inner in (entry.path for entry in entries if entry.path.endswith("/")):
-                if (inner >= start or start.startswith(inner)) and (stop is None or inner < stop):
+            files, subfolders, sidecars, _ = self._list(path, start, stop)
+            if files and path >= start and splits.takes_folder(unit.note("split"), _name(path)):
+                yield _Folder(path, files, beside)
+            for at in range(max(0, bisect.bisect_left(subfolders, start) - 1), len(subfolders)):
+                inner = subfolders[at]
+                if stop is not None and inner >= stop:
+                    return
+                if inner >= start or start.startswith(inner):
                     yield from walk(inner, sidecars.get(inner, []), (*above, identity))
 
         return walk("", [], ())
 
-    def _samples(self, tree: Tree, folder: _Folder) -> Iterator[Sample]:
+    def _list(self, path: str, start: str, stop: str | None) -> _Listing:
+        """The folders above the last one are remembered, since one may hold all of a dataset's clips."""
+        known = self._listings.get(path)
+        if known and not known.files and self._tree.is_current(path, known.version, start, stop):
+            return known
+        entries, version = self._tree.list(path)
+        entries = [e for e in sorted(entries) if not grouping.is_hidden(e.path[len(path) :].rstrip("/"))]
+        self.context.progress.count += len(entries)
+        files = [entry for entry in entries if not entry.path.endswith("/")]
+        others = [entry for entry in files if _extension(entry) not in MEDIA]
+        sidecars: dict[str, list[Entry]] = {}
+        for entry in others:
+            sidecars.setdefault(posixpath.splitext(entry.path)[0] + "/", []).append(entry)
+        subfolders = [entry.path for entry in entries if entry.path.endswith("/")]
+        self._listings = {folder: it for folder, it in self._listings.items() if path.startswith(folder)}
+        self._listings[path] = _Listing(
+            files if len(files) > len(others) else [], subfolders, sidecars, version
+        )
+        return self._listings[path]
+
+    def _samples(self, folder: _Folder) -> Iterator[Sample]:
         series: dict[str, list[tuple[int, str]]] = {}
         sidecars = {_extension(entry): entry for entry in folder.beside}
         for entry in folder.files:
@@ -120,7 +148,9 @@ class FrameFolders(Source):
             urls = tuple(locations.join(self.input.url, path) for _, path in frames)
             sample.members[FRAME_FOLDER] = File(locations.join(self.input.url, folder.path), urls)
             try:
-                sample.members |= {name: tree.read(it.path, clip=False) for name, it in sidecars.items()}
+                sample.members |= {
+                    name: self._tree.read(it.path, clip=False) for name, it in sidecars.items()
+                }
             except SampleError as error:
                 sample.problem = describe(error)
             yield sample

@@ -6,6 +6,8 @@ import functools
 import importlib.util
 import io
 import itertools
+import math
+import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -190,7 +192,7 @@ class VideoFile:
             width = max(1, round(picture.width * self._aspect))
             check_pixels(width, picture.height, self._max_pixels)
             picture = picture.resize((width, picture.height), Image.Resampling.LANCZOS)
-        return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+        return picture.rotate(degrees, expand=True) if (degrees := _rotation(frame)) else picture
 
     def _close_container(self) -> None:
         container, self._container = self._container, None
@@ -200,3 +202,14 @@ class VideoFile:
     def close(self) -> None:
         with self._raw:
             self._close_container()
+
+
+def _rotation(frame: Any) -> int:
+    """The degrees, anticlockwise, by which a player turns it."""
+    if hasattr(frame, "rotation"):
+        return int(frame.rotation)
+    matrix = frame.side_data.get("DISPLAYMATRIX")  # PyAV 14.0 gives only this.
+    if matrix is None:
+        return 0
+    cosine, sine = struct.unpack_from("=2i", bytes(matrix))
+    return round(-math.degrees(math.atan2(sine, cosine)))
