@@ -92,7 +92,8 @@ class VideoFile:
 
         self._close_container()
         self._raw.seek(0)
-        options: dict[str, Any] = {"options": {"format_whitelist": _CONTAINERS}}
+        # Given as plain `options`, it crashes PyAV 14 on an FLV file.
+        options: dict[str, Any] = {"container_options": {"format_whitelist": _CONTAINERS}}
         if int(av.__version__.partition(".")[0]) < 19:  # Later ones never fail on a title's encoding.
             options["metadata_errors"] = "replace"
         with self._reading():

@@ -136,6 +136,11 @@ def test_hdr_is_said(transfer, wanted):
     assert [note.name for note in notes] == wanted
 
 
+def test_only_the_listed_containers_are_opened():
+    with pytest.raises(SampleError, match="a damaged clip"):
+        taken(movie(2, format="nut", codec="mpeg4"), frames=2)
+
+
 def test_a_title_in_another_encoding_does_no_harm():
     data = movie(2, format="avi", codec="mpeg4", title="abcdef").replace(b"abcdef", b"abc\xe9\xff\xfe")
     assert taken(data, frames=2)[0][0] == [0, 1]
