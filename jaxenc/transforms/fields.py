@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import math
 import re
 from collections.abc import Collection
@@ -15,7 +14,7 @@ from jaxenc.errors import RequestError, SampleError
 from jaxenc.format import records
 from jaxenc.options import option
 from jaxenc.sources.sample import CAPTION_NAMES, File, Sample, read_file
-from jaxenc.transforms import byt5, strays
+from jaxenc.transforms import byt5, maps, strays
 
 _BARE_NAMES = {"txt": "caption", "cls": "label", "json": "metadata"}
 _TEXT = {"txt", "text", "caption", "prompt", "url", "id", "transcript", "tags", "xml", "html", "csv", "md"}
@@ -187,7 +186,7 @@ class FieldView:
         assert isinstance(data, bytes)
         extension = member.rpartition(".")[2]
         if extension == "npy":
-            return np.load(io.BytesIO(data), allow_pickle=False)
+            return maps.load_array(data)
         if extension not in (*_TEXT, "json", "cls"):
             return data
         content = text.decode(data, self._encoding).rstrip("\r\n")
@@ -228,5 +227,5 @@ def _shaped(name: str, data: Any, dtype: np.dtype, shape: Any) -> np.ndarray:
     try:
         sizes = list(shape.values()) if isinstance(shape, dict) else np.ravel(shape).tolist()
         return np.frombuffer(data, dtype).reshape(sizes)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise SampleError(f"{name} can't be read as {dtype} of shape {shape!r:.60}: {error}") from None

@@ -6,17 +6,25 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxenc.errors import SampleError
+from jaxenc.errors import SampleError, describe
 
 NPY_START = b"\x93NUMPY"
 _MAX_CHANNELS_FIRST = 4
 
 
+def load_array(data: bytes) -> np.ndarray:
+    """Raises ValueError for any bad file. NumPy's parser of the header fails in many other ways."""
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # A MemoryError too: it comes of a header that claims more than is there.
+        raise ValueError(f"it isn't a sound .npy file ({describe(error)})") from None
+
+
 def load_map(data: bytes) -> np.ndarray:
     """`[H, W]` or `[H, W, C]`. A single channel is dropped, and `[C, H, W]` is turned."""
     try:
-        values: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, EOFError, MemoryError) as error:
+        values = load_array(data)
+    except ValueError as error:
         raise SampleError(f"not a mask: {error}") from None
     if values.ndim not in (2, 3) or values.dtype.kind not in "biuf" or not values.size:
         raise SampleError(f"not a mask: it is {values.dtype} {list(values.shape)}, not a grid of numbers")

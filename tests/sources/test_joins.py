@@ -267,3 +267,21 @@ def test_rows_that_found_no_sample_are_counted():
     counts = {"joined": sum("joined" in noted(sample) for sample in read("t.csv"))}
     (line,) = leftovers(Context(joins=Joins(("t.csv",))), counts)
     assert line == "At least 2 of the 4 keys in t.csv went into no record."
+
+
+def test_a_large_folder_isnt_listed_for_every_unit(monkeypatch):
+    monkeypatch.setattr("jaxenc.sources.joins.folder._MANY_FILES", 0)
+    monkeypatch.setattr("jaxenc.sources.joins.folder._TRUSTED_TIMES_ITS_COST", 10**9)
+    write({"m/a.txt": "one"})
+    first, second = (source := source_of("note=m", shard_size=1)).split(0)
+    stamps = [source.stamp(first), source.stamp(second)]
+    write({"m/b.txt": "two"})
+    assert [source.stamp(first), source.stamp(second)] == stamps
+    monkeypatch.setattr("jaxenc.sources.joins.folder._slow_stamps", {})
+    assert source.stamp(second) != stamps[1] and next(source.read(second)).members["note.txt"] == b"two"
+
+
+def test_the_summary_counts_both_sides(pixels):
+    write({"t.csv": "key,n\na,1\nz,2\n"})
+    said = pixels("d", "--join=t.csv")
+    assert "found no partner in t.csv" in said and "At least 1 of the 2 keys in t.csv" in said

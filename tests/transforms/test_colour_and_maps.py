@@ -213,3 +213,24 @@ def test_caches_are_named_with_their_size():
     (warning,) = strays.cache_warnings(Fields(), samples)
     assert "65 kB" in warning and "--drop=npz" in warning
     assert not list(strays.cache_warnings(Fields(drop=("npz",)), samples))
+
+
+WHOLE = npy(np.zeros((12, 20)))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"PK\x03\x04",
+        b"PK\x05\x06" + bytes(18),
+        WHOLE.replace(b"}", b"("),
+        WHOLE.replace(b"<f8", b",,8"),
+        WHOLE[:-1],
+    ],
+    ids=range(5),
+)
+def test_a_damaged_array_spoils_only_its_sample(data):
+    with pytest.raises(SampleError, match="a sound"):
+        notes_on(Sample("k", {"png": png(0), "z.npy": data}))
+    with pytest.raises(SampleError):
+        image.cut_mask(data, image.Decoding(), [], halved_and_mirrored)

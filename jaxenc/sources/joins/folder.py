@@ -19,7 +19,7 @@ from jaxenc.sources.sample import CLIPS, MEDIA, Sample, read_file, sniff
 from jaxenc.sources.tables import disk_index
 from jaxenc.storage import locations
 
-_QUICK_SECONDS = 0.1
+_MANY_FILES = 5000
 _TRUSTED_TIMES_ITS_COST = 30
 
 _slow_stamps: dict[str, tuple[str, float]] = {}
@@ -30,17 +30,19 @@ class FolderJoin(Join):
     def stamp(self) -> str:
         """Of the whole folder, since only reading a unit tells which of the files are its own.
 
-        Every unit asks, so a large folder's answer is reused for a while. Otherwise the time that a job
-        spends here would grow with the square of its size.
+        Every unit asks, so a large or remote folder's answer is reused for a while. Otherwise the time
+        that a job spends here would grow with the square of its size.
         """
         stamp, until = _slow_stamps.get(self.spec.url, ("", 0.0))
         if (start := time.monotonic()) < until:
             return stamp
-        digest = xxh3_64()
+        digest, count = xxh3_64(), 0
         for paths in _files_by_folder(self.spec.url):
             urls = [locations.join(self.spec.url, path) for path in paths]
             digest.update(locations.short_hash(paths, locations.stamps(urls)).encode())
-        if (cost := time.monotonic() - start) > _QUICK_SECONDS:
+            count += len(paths)
+        if count > _MANY_FILES or locations.scheme(self.spec.url):
+            cost = time.monotonic() - start
             _slow_stamps[self.spec.url] = (digest.hexdigest(), start + _TRUSTED_TIMES_ITS_COST * cost)
         return digest.hexdigest()
 
