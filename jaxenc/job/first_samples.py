@@ -111,10 +111,9 @@ def first_samples(
                         bytes_cut += cut if kept and kept[-1] is sample else 0
                         if names.is_done and (count >= _FIRST_SAMPLES or weight >= _FIRST_BYTES):
                             break
-            except StorageError as error:
-                failure = failure or StorageError(f"{inputs[unit.input].name}: {error}")
             except UnitError as error:
-                failure = failure or UnitError(f"{inputs[unit.input].name}: {error}")
+                kind = type(error) if isinstance(error, StorageError) else UnitError
+                failure = failure or kind(f"{inputs[unit.input].name}: {error}")
             if have_pictures(kept) and names.is_done:
                 break
         samples += kept

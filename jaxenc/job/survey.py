@@ -137,7 +137,7 @@ def _first_inputs(limit: int, inputs: list[Input], units: list[Unit], context: C
             try:
                 count = sum(1 for _ in reader.samples(index, dataclasses.replace(unit, limit=room), Tally()))
             except UnitError as error:
-                kind = StorageError if isinstance(error, StorageError) else UnitError
+                kind = type(error) if isinstance(error, StorageError) else UnitError
                 raise kind(f"can't count the samples of {input.name} for --limit: {error}") from None
         if count >= room:
             return [*kept, dataclasses.replace(unit, limit=room, size=room)]

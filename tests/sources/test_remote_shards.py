@@ -139,7 +139,9 @@ def test_a_pipe_that_delivers_nothing_is_not_accepted_as_damage(pixels):
     assert "without any output" in pixels(shards, "--input=pipe:true", "--skip_bad_shards", exit=1)
 
 
-@pytest.mark.parametrize(("code", "exit", "cause"), [(429, 1, "HTTP 429"), (503, 1, "HTTP 503")])
+@pytest.mark.parametrize(
+    ("code", "exit", "cause"), [(429, 1, "HTTP 429"), (503, 1, "HTTP 503"), (403, 2, "access is denied")]
+)
 def test_a_job_whose_only_input_is_refused(pixels, code, exit, cause):
     with serve({"/x.tar": (code, b"")}) as server:
         assert cause in pixels(f"{server.url}/x.tar", exit=exit)

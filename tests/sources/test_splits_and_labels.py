@@ -75,6 +75,13 @@ def test_a_split_that_is_not_there_is_a_wrong_request(tree, pixels, spec):
     assert "no such split, only" in said and "val" in said
 
 
+def test_splits_that_turn_up_late_in_a_stream_are_counted(pixels):
+    members = {f"train/{n}.png": png(0) for n in range(70)} | {"val/a.png": png(1), "val/b.png": png(1)}
+    write({"x.tgz": gzip.compress(tar_bytes(members))})
+    assert "--input_split" in pixels("x.tgz")
+    assert jaxenc.open_dataset("out").manifest["notes"]["merged_splits"]["count"] == 2
+
+
 def test_train_is_all_of_an_input_without_splits_and_says_so(pixels):
     write({"x.tar": tar_bytes(captioned(range(2)))})
     assert "--where" in pixels("x.tar", "--input_split=val", exit=2)
