@@ -1,5 +1,6 @@
 """`jaxenc.encode`."""
 
+import io
 import sys
 import types
 from pathlib import Path
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from making import column, noise, png, shard_bytes, write, write_shards
+from making import column, noise, png, saved, shard_bytes, write, write_shards
 from PIL import Image, ImageOps
 
 import jaxenc
@@ -111,6 +112,57 @@ def test_other_rows_code_or_weights_are_not_mixed_in():
     jaxenc.encode(rows(), "weights", features=embed(1), version="1", **PIXELS)
     with pytest.raises(ValueError, match="features"):
         jaxenc.encode(rows(), "weights", features=embed(2), version="1", **PIXELS)
+
+
+def test_a_closures_constants_are_in_the_fingerprint():
+    def adding(value):
+        return lambda sample: sample | {"added": value}
+
+    jaxenc.encode(rows(), "out", transform=adding(1), **PIXELS)
+    jaxenc.encode(rows(), "out", transform=adding(1), **PIXELS)
+    with pytest.raises(ValueError, match="--version was"):
+        jaxenc.encode(rows(), "out", transform=adding(2), **PIXELS)
+
+
+def test_a_transform_may_change_its_sample_in_place():
+    def spoil(sample):
+        sample["image"].paste(0, (0, 0, 16, 8))
+        sample["tags"].append("b")
+        return sample
+
+    given = [{"image": Image.fromarray(noise(0)), "tags": ["a"]}]
+    assert jaxenc.encode(given, "out", transform=spoil, **PIXELS)[0]["tags"] == ["a", "b"]
+    np.testing.assert_equal([np.asarray(given[0]["image"]), given[0]["tags"]], [noise(0), ["a"]])
+
+
+def test_fields_keep_their_source_names_through_a_transform():
+    options = {"keep": ["txt"], "rename": {"txt": "prompt"}, "transform": lambda sample: sample}
+    assert jaxenc.encode(write_shards(1, 1), "out", **options, **PIXELS)[0]["prompt"] == "caption 0"
+
+
+def test_a_picture_is_turned_upright_once_whoever_opens_it():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    write({"a.png": saved(noise(0), exif=exif)})
+
+    def add(sample):
+        return sample | {"again": Image.open("a.png")}
+
+    (record,) = jaxenc.encode([{"image": Image.open("a.png")}], "out", transform=add, **PIXELS)
+    np.testing.assert_equal([record["image_codes"], record["again_codes"]], [np.rot90(noise(0), -1)] * 2)
+
+
+def test_a_damaged_picture_that_is_open_but_not_decoded_is_skipped():
+    data = bytearray(png(0, 64, 64))
+    data[3000:3100] = bytes(100)
+    data[45] ^= 0xFF
+    given = [{"image": Image.open(io.BytesIO(one))} for one in (png(1), bytes(data), png(2))]
+    assert jaxenc.encode(given, "out", **PIXELS).manifest["skipped"] == 1
+
+
+def test_an_object_that_cannot_be_stored_is_refused():
+    with pytest.raises(RuntimeError, match="type object can't be stored"):
+        jaxenc.encode(rows(), "out", transform=lambda sample: sample | {"x": object()}, **PIXELS)
 
 
 def test_features_lie_beside_the_codes_in_every_bucket():

@@ -82,7 +82,7 @@ def verify(settings: VerifySettings) -> int:
     store = Store(settings.input)
     verdict = verification.verify(store, display.say)
     dataset = verdict.dataset
-    for shard, problem in verdict.damaged:
+    for shard, problem, _ in verdict.damaged:
         display.say(f"damaged: {store.path(shard['file'])}: {problem}")
     for inconsistency in verdict.inconsistencies:
         display.say(f"damaged: {inconsistency}")

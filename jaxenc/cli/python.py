@@ -68,6 +68,10 @@ def encode(
         options["loader_workers"] = 0
     options.setdefault("loader_workers", 0)
     settings = flags.parse(EncodeSettings, "encode", list(_arguments(options)))
+    if transform and settings.encoding.geometry.reduced_decode:
+        raise RequestError(
+            "a transform sees each picture at its full size, so it can't go with reduced_decode"
+        )
     code = CallerCode(
         rows=None if is_paths else Rows.of(input, version),
         transform=transform,
@@ -83,8 +87,8 @@ def _run(settings: EncodeSettings, code: CallerCode, *, is_guessed: bool) -> Dat
         was_empty = not store.names()
         if is_guessed and store.names(receipts.RECEIPTS):
             shown.log(
-                "warning: without version=, your code is taken to be the same if its functions' own text is. "
-                "A change in what they call or read isn't noticed."
+                "warning: without version=, your code is taken to be the same if its functions and their "
+                "constants are. A change in the arrays, files or libraries that they use isn't noticed."
             )
         outcome = run_job(settings, shown, code)
     except CallerError:
@@ -136,17 +140,26 @@ def _facts(value: Any, depth: int = 0) -> Any:
     if depth > 8:
         return None
     inner = functools.partial(_facts, depth=depth + 1)
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return list(map(inner, value))
-    if isinstance(value, frozenset):
+    if isinstance(value, dict):
+        return inner([(str(name), value[name]) for name in sorted(value, key=str)])
+    if isinstance(value, set | frozenset):
         return sorted(map(repr, map(inner, value)))
     if isinstance(value, functools.partial):
-        return [inner(value.func), inner(value.args), inner(tuple(sorted(value.keywords.items())))]
+        return [inner(value.func), inner(value.args), inner(value.keywords)]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, inner(value.co_consts)]
     if isinstance(value, types.FunctionType):
-        return [inner(value.__code__), inner(value.__defaults__)]
+        # Lists and the like that it closes over are left out: they are often logs that it adds to.
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        seen = [*(cell.cell_contents for cell in value.__closure__ or ()), *named]
+        constants = [one for one in seen if isinstance(one, (*_PLAIN, tuple, frozenset, types.FunctionType))]
+        return inner([value.__code__, value.__defaults__, value.__kwdefaults__, constants])
     called = (
         getattr(value, "__wrapped__", None) or getattr(value, "__func__", None) or getattr(value, "fun", None)
     )
-    return inner(called) if called else type(value).__qualname__
+    if called:
+        return inner([called, getattr(value, "__self__", None)])
+    state = {name: one for name, one in getattr(value, "__dict__", {}).items() if isinstance(one, _PLAIN)}
+    return [type(value).__qualname__, inner(state)]

@@ -30,6 +30,8 @@ class Damage(NamedTuple):
     shard: dict[str, Any]
     """Its entry in the manifest."""
     problem: str
+    beside: str | None = None
+    """The damaged skip list or index, where the shard itself is sound."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,13 @@ def verify(store: Store, log: Callable[[str], None]) -> Verdict:
     listed, damaged = dataset["shards"], []
     has_clips = "clips" in (dataset["job"] or {}).get("settings", ())
     owners = {shard["xxh128"]: shard["file"] for shard in listed}
-    problems = ordered_map(
-        lambda shard: _problem(store, shard, owners, has_clips), listed, min(8, usable_cores())
+    found = ordered_map(
+        lambda shard: _damage(store, shard, owners, has_clips), listed, min(8, usable_cores())
     )
     next_line = time.monotonic() + _LINE_SECONDS
-    for done, (shard, problem) in enumerate(zip(listed, problems, strict=True), 1):
-        if problem:
-            damaged.append(Damage(shard, problem))
+    for done, damage in enumerate(found, 1):
+        if damage:
+            damaged.append(damage)
         if time.monotonic() > next_line:
             next_line = time.monotonic() + _LINE_SECONDS
             log(f"Read {done:,} of {len(listed):,} shards; {len(damaged):,} damaged.")
@@ -105,42 +107,52 @@ def _described(store: Store, plan: Plan) -> tuple[dict[str, Any], list[str]]:
     return issued | totals | {"complete": True, "shards": listed}, faults
 
 
-def _problem(store: Store, shard: dict[str, Any], owners: dict[str, str], has_clips: bool) -> str | None:
-    """Only proof counts. A failing disk or network raises, since --redo would delete the shard."""
+def _damage(store: Store, shard: dict[str, Any], owners: dict[str, str], has_clips: bool) -> Damage | None:
+    """Only proof counts. A failing disk or network raises, since --redo removes what is named."""
     outcomes = shard["written"] + shard["filtered"] + shard["skipped"]
     if outcomes < shard["read"] or (outcomes > shard["read"] and not has_clips):
-        return f"its input held {shard['read']} samples, which its counts don't add up to"
+        return Damage(shard, f"its input held {shard['read']} samples, which its counts don't add up to")
+    if problem := _shard_problem(store, shard, owners):
+        return Damage(shard, problem)
     skips = (store.read(shard["skips"]) or b"") if shard["skips"] else b""
     if (entries := skips.count(b"\n")) != shard["skipped"]:
-        return f"its skip list has {entries} entries, not {shard['skipped']}"
+        return Damage(shard, f"its skip list has {entries} entries, not {shard['skipped']}", shard["skips"])
     if skips and not shard["skips"].endswith(f"-{checksum(io.BytesIO(skips))[:8]}.jsonl"):
-        return f"its skip list, {shard['skips']}, has changed"
+        return Damage(shard, f"its skip list, {shard['skips']}, has changed", shard["skips"])
     if shard.get("index") and not index.is_sound(shard["index"], store.read(shard["index"])):
-        return f"its index, {shard['index']}, is missing or has changed"
-    try:
-        with streams.local_path(store.path(shard["file"]), streams.Access()) as path:
-            size, found = os.path.getsize(path), receipts.file_checksum(path)
-            if found != shard["xxh128"]:
-                if found in owners:
-                    return f"it holds the bytes of {owners[found]}"
-                if size != shard["bytes"]:
-                    return f"it has {size:,} bytes, not {shard['bytes']:,}"
-                return "its checksum differs from the one on file"
-            for record in shards.read_all(path, shard["written"]):
-                records.parse(record)
-    except FileNotFoundError:
-        return "it is missing"
-    except StorageError:
-        raise
-    except (UnitError, ValueError, LookupError) as error:
-        return describe(error)
+        return Damage(shard, f"its index, {shard['index']}, is missing or has changed", shard["index"])
     return None
 
 
+def _shard_problem(store: Store, shard: dict[str, Any], owners: dict[str, str]) -> str | None:
+    url = store.path(shard["file"])
+    try:
+        with streams.local_path(url, streams.Access()) as path:
+            size, found = os.path.getsize(path), receipts.file_checksum(path)
+            if found == shard["xxh128"]:
+                for record in shards.read_all(path, shard["written"]):
+                    records.parse(record)
+                return None
+    except FileNotFoundError:
+        return "it is missing"
+    except (UnitError, ValueError, LookupError) as error:  # Nothing has shown that its bytes are at fault.
+        raise StorageError(f"{url} can't be checked: {describe(error)}") from error
+    if found in owners:
+        return f"it holds the bytes of {owners[found]}"
+    if size != shard["bytes"]:
+        return f"it has {size:,} bytes, not {shard['bytes']:,}"
+    return "its checksum differs from the one on file"
+
+
 def mark_for_redo(store: Store, verdict: Verdict) -> None:
-    """The job's next run does the damaged shards again, and writes the metadata anew."""
+    """Removes the damaged files. The job's next run makes them again, and writes the metadata anew."""
     assert verdict.plan is not None
-    listed = [damage.shard for damage in verdict.damaged]
-    receipts.reopen(store, [shard["unit"] for shard in listed])
-    for shard in listed:
-        store.remove(verdict.plan.shard_name(shard["unit"]))
+    units = [damage.shard["unit"] for damage in verdict.damaged if not damage.beside]
+    if units or verdict.inconsistencies:
+        receipts.reopen(store, units)
+    for unit in units:
+        store.remove(verdict.plan.shard_name(unit))
+    for folder in (receipts.SKIPPED, index.FOLDER):
+        present = {f"{folder}/{name}" for name in store.names(folder)}
+        for name in present.intersection(damage.beside for damage in verdict.damaged):
+            store.remove(name)

@@ -19,6 +19,7 @@ from jaxenc.errors import SampleError
 
 _TYPES = "jaxenc/types"
 _EXACT = "jaxenc/exact/"  # An Example's floats have 32 bits; this holds the 64 where they differ.
+LARGE_BYTES = 16 << 20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -60,15 +61,53 @@ def serialize(values: Mapping[str, Any]) -> tuple[bytes, Signature]:
     """The same values give the same bytes. None, NaN and infinity are stored as absent."""
     example = _example()()
     features = example.features.feature
-    signature = []
+    signature, large = [], {}
     for name, value in values.items():
+        if isinstance(value, bytes) and len(value) >= LARGE_BYTES:
+            large[name], value = value, b""
         if name.startswith("jaxenc/"):
             raise SampleError(f"the field name {name!r} is reserved; use --rename or --drop")
         if kind := _put(features, name, value):
             signature.append((name, kind))
     frozen = tuple(signature)
     features[_TYPES].bytes_list.value.append(_describe(frozen))
-    return example.SerializeToString(deterministic=True), frozen
+    record = example.SerializeToString(deterministic=True)
+    return _spliced(record, large) if large else record, frozen
+
+
+def _spliced(record: bytes, large: Mapping[str, bytes]) -> Any:
+    """`record` with its empty values filled in. Protobuf would copy each three times to give the same bytes.
+
+    The result is a bytearray, so that the writer can free it as soon as it has joined the codes to it.
+    """
+    pieces: list[bytes] = []
+    at = _read_length(record, 1)[1]
+    while at < len(record):  # Each is a map entry: a tag, a length, and the name and the feature.
+        length, start = _read_length(record, at + 1)
+        size, named = _read_length(record, start + 1)
+        name = record[named : named + size].decode()
+        if name in large:
+            header, size_of_value = b"", len(large[name])
+            for tag in (b"\x0a", b"\x0a", record[start : named + size] + b"\x12", b"\x0a"):
+                header = tag + _length(len(header) + size_of_value) + header
+            pieces += (header, large[name])
+        else:
+            pieces.append(record[at : start + length])
+        at = start + length
+    return bytearray().join([b"\x0a" + _length(sum(map(len, pieces))), *pieces])
+
+
+def _length(count: int) -> bytes:
+    """A varint."""
+    return bytes([count]) if count < 0x80 else bytes([count & 0x7F | 0x80]) + _length(count >> 7)
+
+
+def _read_length(record: bytes, at: int) -> tuple[int, int]:
+    """The varint at `at`, and where it ends."""
+    if record[at] < 0x80:
+        return record[at], at + 1
+    rest, end = _read_length(record, at + 1)
+    return record[at] & 0x7F | rest << 7, end
 
 
 def _put(features: Any, name: str, value: Any) -> str | Tensor | None:

@@ -69,7 +69,9 @@ def _describe_shard(plan: Plan, receipt: Receipt) -> dict[str, Any]:
     return entry
 
 
-def complete(store: Store, plan: Plan, progress: Progress, constants: Listing | None = None) -> None:
+def complete(
+    store: Store, plan: Plan, progress: Progress, constants: Listing | None = None, *, tidy: bool = False
+) -> None:
     """Writes what is missing or wrong of the metadata. Workers that do this at once write the same bytes."""
     if len(progress.finished) != len(plan.units):
         raise UnitError(f"only {len(progress.finished):,} of {len(plan.units):,} shards have a receipt")
@@ -86,12 +88,13 @@ def complete(store: Store, plan: Plan, progress: Progress, constants: Listing | 
     if plan.job.command == "encode" and (is_new or not tfds_agrees(store, document)):
         for name, content in _tfds_metadata(document).items():
             store.write(name, content)
-    if is_new:
+    if is_new or tidy:
         listed = {shard.get(name) for shard in document["shards"] for name in ("skips", "index")}
         listed |= {entry["file"] for entry in (constants or {}).values()}
         for folder in (receipts.SKIPPED, index.FOLDER, CONSTANTS):
             for name in {f"{folder}/{name}" for name in store.names(folder)} - listed:
                 store.remove(name)  # It is of an attempt that didn't stand.
+    if is_new:
         store.write(manifest.MANIFEST, data)
     store.remove(receipts.DRAFTS, folder=True)
 

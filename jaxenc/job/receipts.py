@@ -148,6 +148,7 @@ def publish(
         if drafted:
             receipt = drafted
         else:  # Nothing says that this job made what lies there.
+            _require_replaceable(store, name, standing, receipt, draft)
             require_claim(store, plan)
             store.publish(shard, name)
     if not store.is_local:  # An upload takes long enough for the folder to change hands.
@@ -156,6 +157,21 @@ def publish(
     for used in {draft, _draft_name(unit, receipt.xxh128)}:
         store.remove(used)
     return receipt
+
+
+def _require_replaceable(store: Store, name: str, standing: str, receipt: Receipt, draft: str) -> None:
+    """A shard whose receipt is lost may still be the only copy of its records."""
+    if standing.encode() in (store.read(MANIFEST) or b""):
+        problem = "it is part of a finished dataset, which never changes, and its input now gives other bytes"
+    elif receipt.lost:
+        problem = "it has lost its receipt, and only part of its input can be read now"
+    else:
+        return
+    store.remove(draft)
+    raise UnitError(
+        f"{store.path(name)} is kept, since {problem}. Choose another --output, or delete that shard to "
+        "have it replaced"
+    )
 
 
 def _draft_name(unit: int, xxh128: str) -> str:

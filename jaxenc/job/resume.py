@@ -17,8 +17,12 @@ from jaxenc.wording import counted
 Log = Callable[[str], None]
 
 
-def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> None:
-    """Has a unit done again if its shard, its skip list or its index was deleted or cut."""
+def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> list[int]:
+    """Makes a unit unfinished if its shard was deleted or cut.
+
+    Returns the units that lack only a skip list or an index. Doing one again writes those, and leaves its
+    shard and its receipt as they are.
+    """
     listings: dict[str, dict[str, int]] = {}
 
     def listed_size(name: str) -> int | None:
@@ -31,16 +35,19 @@ def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> No
         sizes = ((name, size, size_of(name)) for name, size in receipt.files(plan).items())
         return [name for name, size, found in sizes if found is None or size not in (None, found)]
 
-    units = []
+    lost, to_repair = [], []
     for unit, receipt in list(progress.finished.items()):
         if lacking(receipt, listed_size):
             # A listing may lag, and a checkpoint may hold an older receipt.
             receipt = progress.finished[unit] = receipts.read_receipt(store, plan, unit) or receipt
             if names := lacking(receipt, store.size):
-                log(f"{names[0]} is missing or has the wrong size, so its shard is done again.")
-                units.append(unit)
-    if units:
-        progress.reopen(units)
+                log(f"warning: {store.path(names[0])} is missing or has the wrong size.")
+                (lost if plan.shard_name(unit) in names else to_repair).append(unit)
+    if lost:
+        progress.reopen(lost)
+        for unit in lost:
+            store.remove(plan.shard_name(unit))
+    return to_repair
 
 
 def all_listed(store: Store, plan: Plan) -> bool:
@@ -60,6 +67,8 @@ def reopen_unusable(store: Store, plan: Plan, progress: Progress) -> None:
     whole = Progress(store, plan).load()
     if not whole.remaining() and is_unusable(totals(whole.finished.values())):
         progress.reopen(list(whole.span))
+        for unit in whole.span:  # They hold no record.
+            store.remove(plan.shard_name(unit))
 
 
 def require_unchanged(

@@ -72,8 +72,8 @@ class _Run:
         store, request = self._store, self._request
         if self._cluster.index == 0:
             plan = output.open_plan(store, request.job, request.inputs, self._make_plan)
-            progress = self._resume(plan)
-        remaining = self._cluster.broadcast("remaining", self._cluster.index == 0 and progress.remaining())
+            progress, remaining = self._resume(plan)
+        remaining = self._cluster.broadcast("remaining", self._cluster.index == 0 and remaining)
         if self._cluster.index:
             shared = read_plan(store)
             if shared is None:
@@ -94,19 +94,21 @@ class _Run:
             beat(self._store, self._worker.place, "failed", failed)
             raise
 
-    def _resume(self, plan: Plan) -> Progress:
+    def _resume(self, plan: Plan) -> tuple[Progress, list[int]]:
         store, settings = self._store, self._request.settings
         index, count = self._worker.place if settings.hosts.worker_count else (0, 1)
         span = range(len(plan.units) * index // count, len(plan.units) * (index + 1) // count)
         progress = Progress(store, plan, span).restore()
         resume.reopen_unusable(store, plan, progress)
+        to_repair = []
         if count == 1 or store.is_local:  # Or each of many workers would list a whole bucket folder.
-            resume.reopen_missing(store, plan, progress, self._log)
+            to_repair = resume.reopen_missing(store, plan, progress, self._log)
         resume.require_unchanged(store, plan, progress, self._request.inputs, settings.reading, self._log)
-        if progress.remaining():
+        remaining = sorted([*progress.remaining(), *to_repair])
+        if remaining:
             write_claim(store, plan, self._request.job)
         store.sweep()
-        return progress
+        return progress, remaining
 
     def _announce(self, plan: Plan, progress: Progress, remaining: list[int]) -> None:
         for encoder in self._request.encoders:
@@ -130,9 +132,11 @@ class _Run:
         is_shared = len(progress.span) < len(plan.units)
         if not progress.remaining() and (not is_shared or resume.all_listed(store, plan)):
             progress = Progress(store, plan).load() if is_shared else progress
-            if is_shared or attempted:
-                resume.reopen_missing(store, plan, progress, self._log)
-            if (orphans := progress.remaining()) and self._cluster.count == 1:
+            to_repair = (
+                resume.reopen_missing(store, plan, progress, self._log) if is_shared or attempted else []
+            )
+            orphans = sorted({*progress.remaining(), *(set(to_repair) - set(attempted))})
+            if orphans and self._cluster.count == 1:
                 # Their workers took them for finished, and may never be run again.
                 self._worker.run(plan, progress, orphans)
                 attempted = [*attempted, *orphans]
@@ -155,7 +159,7 @@ class _Run:
         constants = read_constants(store, plan) if request.constants else {}
         if constants is None:
             raise UnitError(f"{store.path('constants')} has gone or changed since it was written")
-        completion.complete(store, plan, progress, constants)
+        completion.complete(store, plan, progress, constants, tidy=has_worked)
         if has_worked:
             notes = completion.summarize(plan, progress.finished.values()).get("notes", {})
             counts = {name: note["count"] for name, note in notes.items()}

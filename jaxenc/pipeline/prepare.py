@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxenc.errors import CallerError, SampleError, describe
@@ -105,22 +105,27 @@ class _Groups:
 
 def _prepare(maker: RecordMaker, group: _Group) -> Iterator[list[Outcome]]:
     """A decoder leaves the processor's caches cold, so a group is all cut before any of it is serialized."""
-    elements, group.elements = group.elements, []
-    waiting: list[tuple[Any, Callable[[], Outcome] | Outcome]] = []
-    for element in elements:
-        if not isinstance(element, Sample):
-            waiting.append((None, element))  # type: ignore[arg-type]
-            continue
-        try:
-            if element.error:
-                raise element.error
-            for count, finish in enumerate(maker.cut(element)):
-                if count:  # One file may give any number of records.
-                    yield _finished(waiting)
-                waiting.append((element, finish))
-        except Exception as error:
-            waiting.append((element, _outcome_of(error, element)))
+    waiting: list[tuple[Any, Any]] = []
+    group.elements.reverse()
+    while group.elements:  # Each sample is let go once its record is made.
+        yield from _cut(maker, group.elements.pop(), waiting)
     yield _finished(waiting)
+
+
+def _cut(maker: RecordMaker, element: Element, waiting: list[tuple[Any, Any]]) -> Iterator[list[Outcome]]:
+    """Adds to `waiting` the sample, with a function that finishes its record or else with its outcome."""
+    if not isinstance(element, Sample):
+        waiting.append((None, element))
+        return
+    try:
+        if element.error:
+            raise element.error
+        for count, finish in enumerate(maker.cut(element)):
+            if count:  # One file may give any number of records.
+                yield _finished(waiting)
+            waiting.append((element, finish))
+    except Exception as error:
+        waiting.append((element, _outcome_of(error, element)))
 
 
 def _finished(waiting: list[tuple[Any, Any]]) -> list[Outcome]:

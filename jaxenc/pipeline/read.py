@@ -81,7 +81,9 @@ class Reader:
                     damage = describe(error)
                 if not start.fault and (now := self.stamp(unit)) not in (stamp, None):
                     if self.changes(index, unit, tally, is_partial=bool(damage)):
-                        raise InputChanged("it changed while it was being read")
+                        raise InputChanged(
+                            "it changed while it was being read, or gives other samples every time"
+                        )
                     stamp = now
                 end = UnitEnd(name, damage, bool(damage), stamp, tally.count, tally.digest)
             except CallerError:

@@ -100,11 +100,10 @@ class RecordMaker:
         view = FieldView(sample, self.text_encoding, taken)
         decoded = self.cutter.decode(sample, roles.images, masks, reels, as_pictures=bool(self.transform))
         if self.transform:
-            values = {name: view.value(name) for name in view.sources if name not in self.fields.drop}
-            changed = custom.transformed(self.transform, sample, values, decoded, self.cutter.decoding)
+            changed = custom.transformed(self.transform, view, self.fields.drop, decoded, self.cutter.decoding)
             if changed is None:
                 return None
-            view, decoded = FieldView(changed[0], self.text_encoding), iter(changed[1])
+            view, decoded = changed[0], iter(changed[1])
         return functools.partial(self._record, view, self.cutter.cut(sample, decoded, reels), roles)
 
     def _is_wanted(self, sample: Sample, roles: Roles) -> bool:

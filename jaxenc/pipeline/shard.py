@@ -98,7 +98,7 @@ class OpenShard:
             pieces: list[bytes | memoryview] = [record.data]
             for name, _, data in fields:
                 pieces += (records.tensor_prefix(name, len(data)), data)
-            self._writer.write(b"".join(pieces))
+            self._write(pieces)
             self._signatures[record.signature] += 1
             self._specs.update(record.specs)
             self._index.add(record.key, record.bucket)
@@ -107,6 +107,12 @@ class OpenShard:
         self.filtered += encoded.chunk.filtered
         if skips:
             self._list_skips(skips)
+
+    def _write(self, pieces: list[Any]) -> None:
+        whole = b"".join(pieces)
+        if isinstance(pieces[0], bytearray):  # A large record, of which ArrayRecord makes one more copy.
+            pieces[0].clear()
+        self._writer.write(whole)
 
     def _count_notes(self, record: Record) -> None:
         for note in {note.name: note for note in record.notes}.values():

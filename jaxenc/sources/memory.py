@@ -1,6 +1,7 @@
 """The rows that `jaxenc.encode` is given: a list of dicts, a Hugging Face dataset, a grain source."""
 
 import dataclasses
+import io
 import os
 import uuid
 from collections.abc import Generator, Mapping
@@ -17,6 +18,7 @@ from jaxenc.sources.tables.table import take_key
 from jaxenc.storage import locations
 
 _ROWS_A_UNIT = 1000
+_FAILED = "jaxenc: failed to load"
 _PICTURE_NAMES = {"image", "img", *MASK_NAMES} - {"label", "labels"}
 
 
@@ -76,6 +78,8 @@ class Memory(Source):
         for name, value in columns.items():
             try:
                 columns[name] = as_cell(value, is_picture=name in self.context.fields | _PICTURE_NAMES)
+            except TypeError as error:
+                raise CallerError(f"{name} in row {number} of the input: {error}") from None
             except (OSError, ValueError, SyntaxError) as error:
                 return Sample(key, problem=f"{name}: a damaged picture: {describe(error)}")
         return Sample(key, columns=columns)
@@ -84,13 +88,14 @@ class Memory(Source):
 def as_cell(value: Any, *, is_picture: bool) -> Any:
     """Arrays of pixels become pictures: uint8 `[H, W, 3 or 4]` always, and a grid if `is_picture`."""
     if isinstance(value, Image.Image):
-        value.load()
-        return value
+        return _loaded(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if not hasattr(value, "__array__"):
+        if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+            raise TypeError(f"a value of type {type(value).__name__} can't be stored")
         return value
     array = np.asarray(value)
     if array.ndim == 0:
@@ -105,3 +110,25 @@ def as_cell(value: Any, *, is_picture: bool) -> Any:
     if grid.dtype in (np.uint8, np.uint16):
         return Image.fromarray(grid)
     return Image.fromarray(grid.astype({"b": np.uint8, "f": np.float32}.get(grid.dtype.kind, np.int32)))
+
+
+def _loaded(picture: Image.Image) -> Image.Image:
+    """A picture that is open and not yet decoded is decoded from its file, and left as it is.
+
+    So the caller's list doesn't come to hold every picture's pixels; and once a load has failed, Pillow's
+    next would give part of the picture without an error.
+    """
+    file, name = getattr(picture, "fp", None), getattr(picture, "filename", "")
+    if getattr(picture, "tile", None) and (name or isinstance(file, io.BytesIO)):
+        with Image.open(name or io.BytesIO(file.getvalue())) as own:  # type: ignore[union-attr]
+            own.seek(picture.tell())
+            own.load()
+            return own.copy()
+    if _FAILED in picture.info:
+        raise OSError(picture.info[_FAILED])
+    try:
+        picture.load()
+    except OSError as error:
+        picture.info[_FAILED] = str(error)
+        raise
+    return picture

@@ -1,7 +1,8 @@
 """The `transform` that a caller of `jaxenc.encode` gives: from a sample to a dict, and back."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from PIL import Image
@@ -10,6 +11,7 @@ from jaxenc.errors import CallerError, describe
 from jaxenc.sources.memory import as_cell
 from jaxenc.sources.sample import MASK_NAMES, Sample
 from jaxenc.transforms import image
+from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.layout import Slot
 from jaxenc.transforms.pictures import Decoded
 
@@ -18,31 +20,50 @@ Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
 
 def transformed(
     transform: Transform,
-    sample: Sample,
-    fields: dict[str, Any],
+    view: FieldView,
+    dropped: Collection[str],
     decoded: Iterable[Decoded],
     decoding: image.Decoding,
-) -> tuple[Sample, list[Decoded]] | None:
-    """The sample with the returned fields as its columns, and its pictures. None if it is filtered.
+) -> tuple[FieldView, list[Decoded]] | None:
+    """The returned fields and pictures. None if the sample is filtered.
 
     A picture is a PIL image, and a clip a list of them. A returned picture with a new name is encoded too.
     """
+    sample, sources = view.sample, {name: source for name, (source, _) in view.sources.items()}
+    fields = {
+        name: view.value(name) for name, source in sources.items() if {name, source}.isdisjoint(dropped)
+    }
     before = {one.slot.name: one._replace(frames=list(one.frames)) for one in decoded}
-    given = {name: one.frames if one.is_clip else next(iter(one.frames)) for name, one in before.items()}
+    copies = {name: list(map(_bare_copy, one.frames)) for name, one in before.items()}
+    given = {name: frames if before[name].is_clip else frames[0] for name, frames in copies.items()}
     try:
-        result = transform({"key": sample.key, **fields, **given})
+        result = transform({"key": sample.key, **copy.deepcopy(fields), **given})
     except Exception as error:
         raise CallerError(f"transform raised on the sample {sample.key}: {describe(error)}") from error
     if result is None:
         return None
     try:
         columns, after = _sorted_out(result, before, decoding, sample)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OSError) as error:
         raise CallerError(f"transform's result for the sample {sample.key} won't do: {error}") from error
     # A picture's path or URL has the picture's name, so the transform never saw it.
     columns |= {name: fields[name] for name in fields.keys() & given.keys() & result.keys()}
     key = str(columns.pop("key", sample.key))
-    return dataclasses.replace(sample, key=key, members={}, columns=columns, fetched={}), after
+    # --keep, --drop and --rename also know a field by its name in the source.
+    places = {
+        name: source if (source := sources.get(name, name)) not in columns else name for name in columns
+    }
+    cells = {places[name]: value for name, value in columns.items()}
+    changed = FieldView(dataclasses.replace(sample, key=key, members={}, columns=cells, fetched={}), None)
+    changed.sources = {name: (place, False) for name, place in places.items()}
+    return changed, after
+
+
+def _bare_copy(picture: Image.Image) -> Image.Image:
+    """The transform may change it in place. It is upright and converted already, and mustn't be so twice."""
+    bare = picture.copy()
+    bare.info = {}
+    return bare
 
 
 def _sorted_out(
@@ -58,8 +79,6 @@ def _sorted_out(
         values = result[name] if is_clip else [result[name]]
         cells = [as_cell(value, is_picture=old is not None or is_mask) for value in values]
         if cells and all(isinstance(cell, Image.Image) for cell in cells):
-            for cell in cells:
-                cell.getexif().clear()  # It was turned upright when it was decoded.
             frames = [
                 image.decode_mask(cell, decoding, sample.notes)
                 if is_mask

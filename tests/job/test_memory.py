@@ -10,6 +10,8 @@ import pytest
 import soak
 from making import clip, noise, saved, tar_bytes, write
 
+from jaxenc.format import records
+
 
 def make_tar(count):
     picture = saved(noise(0, 160, 160), "BMP")
@@ -55,3 +57,11 @@ def test_ten_times_the_samples_take_no_more_memory(cli, tmp_path, make):
         peaks.append(peak.value)
     print(f"peaks: {peaks}")
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize("size", [100, 127, 128, 20_000])
+def test_a_large_value_is_spliced_in_with_protobufs_own_bytes(monkeypatch, size):
+    values = {"key": "k", "a": b"x" * size, "label": 3, "é" * 70: b"y" * 300, "z": b"small"}
+    wanted = records.serialize(values)
+    monkeypatch.setattr(records, "LARGE_BYTES", 100)
+    assert records.serialize(values) == wanted

@@ -141,6 +141,27 @@ def test_a_rerun_mends_the_manifest_and_the_files_beside_the_shards(pixels):
         assert soak.published(Path("out")) == clean
 
 
+def test_another_input_cannot_replace_a_finished_dataset_that_lost_its_receipts(pixels):
+    pixels(write_shards(2, 2))
+    clean = soak.published(Path("out"))
+    shutil.rmtree(PROGRESS / "receipts")
+    assert "never changes" in pixels(write_shards(2, 3, under="other"), exit=1)
+    assert soak.published(Path("out")).items() >= clean.items()
+    pixels("s-{0..1}.tar")
+    assert soak.published(Path("out")) == clean
+
+
+def test_a_lost_index_costs_no_shard_even_if_the_input_has_gone(pixels, cli):
+    spec = write_shards(2, 2)
+    pixels(spec)
+    before = shard_bytes("out")
+    os.remove("s-0.tar")
+    shutil.rmtree("out/index")
+    assert "its index" in cli("verify", "--input=out", "--redo", exit=1).err
+    pixels(spec, "--skip_bad_shards")
+    assert (shard_bytes("out"), len(keys()), len(os.listdir("out/index"))) == (before, 4, 1)
+
+
 def test_a_tar_that_is_overwritten_while_it_is_read_is_not_published(pixels, monkeypatch):
     def overwrite():
         with open("x.tar", "r+b") as file:
