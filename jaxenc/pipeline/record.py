@@ -100,7 +100,9 @@ class RecordMaker:
         view = FieldView(sample, self.text_encoding, taken)
         decoded = self.cutter.decode(sample, roles.images, masks, reels, as_pictures=bool(self.transform))
         if self.transform:
-            changed = custom.transformed(self.transform, view, self.fields.drop, decoded, self.cutter.decoding)
+            changed = custom.transformed(
+                self.transform, view, self.fields.drop, decoded, self.cutter.decoding
+            )
             if changed is None:
                 return None
             view, decoded = changed[0], iter(changed[1])
