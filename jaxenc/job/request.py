@@ -13,6 +13,7 @@ from jaxenc.job.plan import Plan
 from jaxenc.job.settings import ConvertSettings, EncodeSettings, Encoding
 from jaxenc.job.survey import survey
 from jaxenc.models.encoder import CutSample, Encoder, Picture, Task
+from jaxenc.pipeline import clip_digests
 from jaxenc.pipeline.record import RecordMaker, renamed, source_name
 from jaxenc.pipeline.run import Work
 from jaxenc.sources.base import Input
@@ -81,19 +82,24 @@ class Request:
         """Raises UnitError if nothing could be read, and RequestError if what was read won't do."""
         geometry, fields = self.encoding.geometry, self.encoding.fields
         needed = {source_name(name, fields): flag for name, flag in self.encoding.text.names_used().items()}
+        reading, clips = self.settings.reading, self.encoding.clips
+        clips.check_inputs({input.format for input in self.inputs}, log)
         found = survey(
             self.settings.reading,
             self.inputs,
             fields if self.encoders else None,
             log,
-            needed={} if self.transform else needed,
+            needed=({} if self.transform else needed) | dict.fromkeys(clips.clip_times, "clip_times"),
         )
+        units = found.units
+        if reading.where or clips.clip_times:
+            units = clip_digests.with_notes(units, self.inputs, reading.where, found.measured)
         return Plan(
             self.job,
             {"model": None}
             | {name: entry for one in self.encoders for name, entry in one.description.items()},
             [(input.name, input.format) for input in self.inputs],
-            found.units,
+            units,
             found.layout,
             found.classes,
             measured=found.measured,
@@ -115,7 +121,13 @@ class Request:
             text_encoding=reading.text_encoding,
             downloads=reading.downloads,
             retries=reading.access.retries,
-            cutter=Cutter(encoding.geometry, encoding.decoding, encoding.clips, encoding.seed),
+            cutter=Cutter(
+                encoding.geometry,
+                encoding.decoding,
+                encoding.clips,
+                encoding.seed,
+                square_pixels=not plan.is_from_release_1,
+            ),
             fields=encoding.fields,
             encoders=[encoder.prepare for encoder in self.encoders],
             transform=self.transform,

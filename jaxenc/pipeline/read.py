@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxenc.errors import CallerError, RequestError, StorageError, UnitError, describe
+from jaxenc.pipeline.clip_digests import Digester
 from jaxenc.sources.base import Context, Input, Source, Unit, file_stamps
 from jaxenc.sources.formats import FORMATS, open_source
 from jaxenc.sources.sample import Sample
@@ -95,7 +96,7 @@ class Reader:
     def _tracked(self, start: UnitStart, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
         url, passed = self._inputs[unit.input].url, 0
         size = None if unit.size or self._context.access.cache_for(url) else locations.size_of(url)
-        with contextlib.closing(self.samples(start.unit, unit, tally)) as samples:
+        with contextlib.closing(self.samples(start.unit, unit, tally, hashes_clips=True)) as samples:
             for sample in samples:
                 if unit.size:
                     start.fraction = tally.count / unit.size
@@ -137,7 +138,7 @@ class Reader:
         """Reads the unit again, and says how it differs. `is_partial` means that it was damaged then."""
         now = Tally()
         try:
-            for _ in self.samples(index, unit, now):
+            for _ in self.samples(index, unit, now, hashes_clips=True):
                 pass
         except (DamagedInput, UnfitInput) as error:
             if not is_partial:
@@ -146,14 +147,17 @@ class Reader:
             return f"it held {then.count:,} samples, and now {now.count:,}"
         return None if now == then else "its samples differ"
 
-    def samples(self, index: int, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
+    def samples(
+        self, index: int, unit: Unit, tally: Tally, *, hashes_clips: bool = False
+    ) -> Generator[Sample, None, None]:
         """Each sample once. After a failure it starts again, and passes over those it has given.
 
         When the retries run out it raises DamagedInput, UnfitInput or StorageError.
+        A digest that is stored or compared with a stored one needs `hashes_clips`.
         """
         for attempt in itertools.count():
             try:
-                yield from self._attempt(index, unit, tally)
+                yield from self._attempt(index, unit, tally, hashes_clips)
                 return
             except CallerError:
                 raise
@@ -166,12 +170,15 @@ class Reader:
                     raise (DamagedInput if _is_damage(error) else StorageError)(describe(error)) from error
             time.sleep(min(0.25 * 4**attempt, 30))
 
-    def _attempt(self, index: int, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
+    def _attempt(
+        self, index: int, unit: Unit, tally: Tally, hashes_clips: bool
+    ) -> Generator[Sample, None, None]:
         source, seen = self.source(unit), Tally()
+        digester = Digester(unit, self._context.text_encoding, hashes_clips=hashes_clips)
         index = (unit.notes or {}).get("origin_unit", index)
         with contextlib.closing(source.read(unit)) as samples:
             for sample in itertools.islice(samples, unit.limit):
-                seen.count, seen.digest = seen.count + 1, sample.digest(seen.digest)
+                seen.count, seen.digest = seen.count + 1, digester.digest(sample, seen.digest)
                 if seen.count == tally.count and seen != tally:
                     break
                 if seen.count > tally.count:
