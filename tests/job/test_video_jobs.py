@@ -36,7 +36,7 @@ def test_files_at_two_rates_give_clips_at_one_from_one_decode(encode, cli, monke
         ("b", [0, 6, 12], 2, 0),
         ("b", [18, 24, 30], 2, 1.5),
     ]
-    assert (len(opened), column(records, "caption")) == (2, ["dog", "dog", None, None])
+    assert (len(opened), column(records, "caption")) == (2, ["dog", "dog", "", ""])
     assert (still["fps"], notes()) == (None, {"untimed_stills": 1})
     cli("verify", "--input=out")
 
