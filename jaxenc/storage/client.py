@@ -185,8 +185,8 @@ class _Session:
         if not proxy:
             return origin, target, headers
         proxy = proxy if "://" in proxy else f"http://{proxy}"
-        if not proxy.lower().startswith("http://"):
-            raise BadAddress("only http:// proxies are supported; read the file through `pipe:curl ...`")
+        if not proxy.lower().startswith(("http://", "https://")):
+            raise BadAddress("a proxy must be http:// or https://; for another, use `pipe:curl ...`")
         if origin.secure:
             return origin._replace(proxy=proxy), target, headers
         return origin._replace(proxy=proxy), address, headers | login_header("Proxy-Authorization", proxy)

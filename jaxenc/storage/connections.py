@@ -62,19 +62,21 @@ class Connection:
     def __init__(self, origin: Origin, timer: Timer, check: AddressCheck | None) -> None:
         self.origin, self.timer, self.idle_since = origin, timer, 0.0
         proxy = urllib.parse.urlsplit(origin.proxy or "")
-        host, port = (proxy.hostname or "", proxy.port or 80) if origin.proxy else origin[:2]
+        proxy_port = proxy.port or (443 if proxy.scheme == "https" else 80)
+        host, port = (proxy.hostname or "", proxy_port) if origin.proxy else origin[:2]
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # We connect to the very addresses that were checked, so a second look-up can't give others.
         self.addresses = [str(entry[4][0]) for entry in found]
         if check:
             check(origin.host, self.addresses)
-        self._socket = _connect(self.addresses, port, timer)
+        self._socket: Any = _connect(self.addresses, port, timer)
         try:
+            if proxy.scheme == "https":
+                self._start_tls(host)
             if origin.secure:
                 if origin.proxy:
                     self._tunnel()
-                self._socket.settimeout(timer.seconds_left())
-                self._socket = _tls().wrap_socket(self._socket, server_hostname=origin.host)
+                self._start_tls(origin.host)
         except BaseException:
             self.disconnect()
             raise
@@ -88,6 +90,15 @@ class Connection:
 
     def disconnect(self) -> None:
         self._socket.close()
+
+    def _start_tls(self, host: str) -> None:
+        self._socket.settimeout(self.timer.seconds_left())
+        if isinstance(self._socket, ssl.SSLSocket):  # Inside a proxy's own TLS, which `ssl` can't nest.
+            from urllib3.util.ssltransport import SSLTransport
+
+            self._socket = SSLTransport(self._socket, _tls(), host)
+        else:
+            self._socket = _tls().wrap_socket(self._socket, server_hostname=host)
 
     def _tunnel(self) -> None:
         host, port, _, proxy = self.origin

@@ -93,9 +93,10 @@ def test_an_unknown_certificate_is_refused(server, monkeypatch):
         get(f"https://{server.site}/a")
 
 
-def test_shards_go_through_a_proxy_and_urls_in_data_do_not(server, monkeypatch):
-    with listening() as proxy:
-        monkeypatch.setenv("https_proxy", f"http://me:hush@{proxy.site}")
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_shards_go_through_a_proxy_and_urls_in_data_do_not(server, monkeypatch, scheme):
+    with listening(server.socket.context if scheme == "https" else None) as proxy:
+        monkeypatch.setenv("https_proxy", f"{scheme}://me:hush@{proxy.site}")
         with streams.open_uncached(f"https://{server.site}/a", 30) as file:
             assert file.read() == get(f"https://{server.site}/a") == BODY
     assert proxy.seen == [(server.site, "Basic bWU6aHVzaA==")]
