@@ -1,6 +1,8 @@
 """Seeded captions for checks and benchmarks of text encoders."""
 
+import json
 import random
+from pathlib import Path
 
 _WORDS = """a the
 of in on with and at by near under two three old young small large red blue green white black
@@ -45,3 +47,13 @@ def varied_captions(count):
             words.insert(rng.randint(0, len(words)), rng.choice(_ODD_PIECES))
         captions.append("".join(word + rng.choice([" "] * 9 + [""]) for word in words))
     return captions[:count]
+
+
+def write_table(folder, captions):
+    """An input with one tiny picture for all captions. Returns its path."""
+    from PIL import Image
+
+    Image.new("RGB", (8, 8)).save(Path(folder, "a.png"))
+    table = Path(folder, "captions.jsonl")
+    table.write_text("".join(json.dumps({"image": "a.png", "caption": text}) + "\n" for text in captions))
+    return table
