@@ -63,7 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer_python", help="Without it, this process is the peer.")
     parser.add_argument("--model", default="google/flan-t5-small")
-    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--count", type=int, default=2000)
     flags = parser.parse_args()
     if flags.peer_python is None:
         return run_transformers(flags)
