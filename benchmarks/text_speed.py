@@ -29,6 +29,7 @@ def run_transformers(flags):
     import transformers
 
     torch.set_grad_enabled(False)
+    torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
     model = transformers.T5EncoderModel.from_pretrained(flags.model)
     captions = ordinary_captions(flags.count)

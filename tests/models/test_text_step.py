@@ -54,7 +54,7 @@ def test_overflow_of_the_stored_type_is_reported(tmp_path, store_dtype, fits):
 def test_captions_take_a_few_lengths(tmp_path):
     encoder = load(tmp_path, None, text_length=300)
     tasks = [encoder.prepare.task("a " * words, []) for words in range(310)]
-    assert {len(task.items[0]) for task in tasks} == {32, 64, 128, 300}
+    assert {len(task.items[0]) for task in tasks} == {32, 128, 300}
     assert [task.outputs[0][1].shape for task in tasks] == [(min(n + 1, 300), 24) for n in range(310)]
 
 

@@ -38,6 +38,8 @@ class PrepareCaption:
     parts: tuple[Tokenizing, ...]
     drops_padding: bool
     """If so there is one part, and an item is only as long as its caption needs."""
+    length_ratio: int
+    """Of each length that such an item may have to the one before."""
     dtype: str
     embedding_shape: tuple[int, int]
     """At most."""
@@ -78,11 +80,11 @@ class PrepareCaption:
         return Task([item], tuple(outputs))
 
     def item_lengths(self) -> list[int]:
-        """Each is compiled when it first occurs: powers of two, and the longest."""
+        """Each is compiled when it first occurs."""
         longest = sum(part.length for part in self.parts)
         if not self.drops_padding:
             return [longest]
-        powers = (_SHORTEST_ITEM << doublings for doublings in range(longest.bit_length()))
+        powers = (_SHORTEST_ITEM * self.length_ratio**power for power in range(longest.bit_length()))
         return [*(length for length in powers if 4 * length <= 3 * longest), longest]
 
     def _truncation_notes(self, cut: list[Tokenizing]) -> list[Note]:

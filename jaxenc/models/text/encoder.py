@@ -88,6 +88,8 @@ class TextEncoder:
                 for member in model.members
             ),
             drops_padding=model.drops_padding,
+            # Padding costs a CPU little, and compiling a shape costs it as much as a hundred captions.
+            length_ratio=4 if weights and jax.default_backend() == "cpu" else 2,
             dtype=store_dtype,
             embedding_shape=(model.stored_length, model.width),
             pooled_width=sum(member.pooled_width for member in model.members),
