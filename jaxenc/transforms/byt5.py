@@ -4,9 +4,8 @@ import re
 
 import numpy as np
 
-PAD, END, SIZE = 0, 1, 384
-_FIRST_BYTE, _FIRST_EXTRA = 3, 259
-_SPECIAL = {"<pad>": PAD, "</s>": END, "<unk>": 2} | {f"<extra_id_{i}>": _FIRST_EXTRA + i for i in range(125)}
+PAD, END, _FIRST_BYTE, FIRST_EXTRA = 0, 1, 3, 259
+_SPECIAL = {"<pad>": PAD, "</s>": END, "<unk>": 2} | {f"<extra_id_{i}>": FIRST_EXTRA + i for i in range(125)}
 _CANDIDATE = re.compile(r"(<pad>|</s>|<unk>|<extra_id_(?:\d|[1-9]\d|1[01]\d|12[0-4])>)", re.ASCII)
 
 

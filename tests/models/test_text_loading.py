@@ -62,6 +62,10 @@ LAYOUTS = {
     "shards": write_shards,
     "a variant's shards": lambda folder, w: write_shards(folder, w, "model.safetensors.index.fp16.json"),
     "torch": lambda folder, w: (folder / "pytorch_model.bin").write_bytes(torch_bytes(w)),
+    "an untied embedding": lambda folder, w: save_file(
+        w | {"encoder.embed_tokens.weight": w["shared.weight"], "shared.weight": -w["shared.weight"]},
+        folder / "model.safetensors",
+    ),
     "another name": lambda folder, w: save_file(w, folder / "t5xxl.safetensors"),
     "the embedding's other name": lambda folder, w: save_file(
         {name.replace("shared", "encoder.embed_tokens"): w[name] for name in w}, folder / "model.safetensors"
@@ -89,6 +93,13 @@ def test_a_whole_clip_model_gives_its_text_tower(tmp_path):
     others = {"logit_scale": np.ones(1), "vision_model.post_layernorm.bias": np.ones(2)}
     others["text_model.embeddings.position_ids"] = np.arange(77)
     save_file(take_weights(tmp_path) | others, tmp_path / "model.safetensors")
+    assert load(tmp_path).identity == before.identity
+
+
+def test_byt5_may_be_named_by_the_models_config_alone(tmp_path):
+    before = load(write_case("byt5", tmp_path))
+    write_json(tmp_path / "tokenizer_config.json", {})
+    edit_json(tmp_path / "config.json", tokenizer_class="ByT5Tokenizer")
     assert load(tmp_path).identity == before.identity
 
 

@@ -117,6 +117,7 @@ def _member(pipeline: Pipeline, files: PartFiles, settings: TextSettings) -> Mem
     tokenizer = load_text_tokenizer(
         files.tokenizer,
         part.family,
+        stated_class=files.config.get("tokenizer_class"),
         textual_inversion=pipeline.textual_inversion,
         # transformers has no tokenizer class for UMT5. A pipeline names T5's.
         saved_rules=pipeline in BARE.values() and files.config["model_type"] == "umt5",

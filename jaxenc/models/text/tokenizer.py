@@ -65,18 +65,29 @@ def _compiled(definition: str) -> Any:
 
 
 def load_text_tokenizer(
-    folder: Folder, family: str, *, textual_inversion: bool = False, saved_rules: bool = False
+    folder: Folder,
+    family: str,
+    *,
+    stated_class: str | None = None,
+    textual_inversion: bool = False,
+    saved_rules: bool = False,
 ) -> TextTokenizer:
-    """With `saved_rules`, or a generic class, a `tokenizer.json` also says how to normalise and split."""
+    """With `saved_rules`, or a generic class, a `tokenizer.json` also says how to normalise and split.
+
+    `stated_class` is the model's own `tokenizer_class`, for a tokenizer's config that names none.
+    """
     config = folder.read_json("tokenizer_config.json", optional=True)
-    saved_rules |= config.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    kind = config.get("tokenizer_class") or stated_class
+    saved_rules |= kind in ("PreTrainedTokenizerFast", "TokenizersBackend")
     if config.get("split_special_tokens"):
         raise RequestError(f"{folder.label}: split_special_tokens is not supported.")
     for name in ("padding_side", "truncation_side"):
         if config.get(name, "right") != "right":
             raise RequestError(f"{folder.label}: its {name} is {config[name]}, and only right is supported.")
-    if config.get("tokenizer_class") == "ByT5Tokenizer":
-        return TextTokenizer(definition=None, start_ids=(), end_id=byt5.END, pad_id=byt5.PAD, size=byt5.SIZE)
+    if kind == "ByT5Tokenizer":
+        return TextTokenizer(
+            definition=None, start_ids=(), end_id=byt5.END, pad_id=byt5.PAD, size=byt5.FIRST_EXTRA
+        )
     try:
         tokenizer = _from_files(folder, family, config, textual_inversion, saved_rules)
         tokenizer.encode("", 2)

@@ -95,12 +95,12 @@ def _slots(model: Model) -> Iterator[_Slot]:
 
 
 def _match(model: Model, stored: list[str], label: str) -> dict[str, _Slot]:
-    """Each slot by its name in the checkpoint. A tied weight may be there under several."""
+    """Each slot by its name in the checkpoint. Of a tied weight's names, the encoder's own wins."""
     slots, missing, known, present = {}, [], set(), set(stored)
     for slot in _slots(model):
         names = model.stored_names(slot.name)
         known.update(names)
-        if name := next((name for name in names if name in present), None):
+        if name := next((name for name in reversed(names) if name in present), None):
             slots[name] = slot
         else:
             missing.append(names[0])
