@@ -111,6 +111,17 @@ class Request:
             kept_bytes=found.kept_bytes,
         )
 
+    def other_statistics(self, plan: Plan) -> list[str]:
+        """The names of those that differ from the plan's."""
+        then, now = (
+            plan.described["model"] or {},
+            self.encoders[0].description["model"] if self.encoders else {},
+        )
+        names = (
+            name for name in {**then, **now} if name in ("scale", "shift") or name.startswith("latents_")
+        )
+        return [name for name in names if _plain({name: now.get(name)}) != {name: then.get(name)}]
+
     def work(self, plan: Plan, indices: Sequence[int]) -> Work:
         reading, encoding = self.settings.reading, self.encoding
         maker = RecordMaker(

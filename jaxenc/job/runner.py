@@ -113,6 +113,12 @@ class _Run:
     def _announce(self, plan: Plan, progress: Progress, remaining: list[int]) -> None:
         for encoder in self._request.encoders:
             self._log(f"{encoder.summary}.")
+        if changes := self._request.other_statistics(plan):
+            self._log(
+                f"warning: the model's files now give other latent statistics ({', '.join(changes)}). "
+                "Moments don't depend on them, but the manifest keeps those of the job's start: pass scale= "
+                "and shift= to training_batches, or choose another --output."
+            )
         for line in devices.describe_devices() if self._request.uses_devices else ():
             self._log(line)
         formats = " and ".join(dict.fromkeys(format for _, format in plan.inputs))

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxenc.errors import CallerError, SampleError, describe
 from jaxenc.pipeline.chunks import CHUNK_BYTES, Fault, Outcome, Skip
 from jaxenc.pipeline.read import UnitEnd, UnitStart
-from jaxenc.pipeline.record import RecordMaker
+from jaxenc.pipeline.record import Record, RecordMaker
 from jaxenc.sources.sample import Sample
 from jaxenc.threads import ordered_flat_map
 from jaxenc.transforms.prefetch import prefetched
@@ -123,9 +123,13 @@ def _cut(maker: RecordMaker, element: Element, waiting: list[tuple[Any, Any]]) -
         for count, finish in enumerate(maker.cut(element)):
             if count:  # One file may give any number of records.
                 yield _finished(waiting)
-            waiting.append((element, finish))
+            waiting.append((element, functools.partial(_further, finish) if count and finish else finish))
     except Exception as error:
         waiting.append((element, _outcome_of(error, element)))
+
+
+def _further(finish: Callable[[], Record]) -> Record:
+    return finish()._replace(is_further=True)
 
 
 def _finished(waiting: list[tuple[Any, Any]]) -> list[Outcome]:

@@ -31,6 +31,8 @@ class Record(NamedTuple):
     specs: Sequence[tuple[str, Spec]] = ()
     notes: Sequence[Note] = ()
     bucket: int = 0
+    is_further: bool = False
+    """Whether its sample has given a record before, as a file of several clips does."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -76,7 +76,7 @@ class OpenShard:
         self.file = store.stage()
         self._writer = shards.open_writer(self.file.path)
         self.skips: Scratch | None = None
-        self.filtered = self.skipped = self.unexpected = 0
+        self.filtered = self.skipped = self.unexpected = self.further = 0
         self.first_loss = ""
         self._signatures: collections.Counter[records.Signature] = collections.Counter()
         self._specs: dict[str, Spec] = {}
@@ -102,6 +102,7 @@ class OpenShard:
             self._signatures[record.signature] += 1
             self._specs.update(record.specs)
             self._index.add(record.key, record.bucket)
+            self.further += record.is_further
             if record.notes:
                 self._count_notes(record)
         self.filtered += encoded.chunk.filtered

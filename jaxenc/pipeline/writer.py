@@ -82,7 +82,7 @@ class Writer:
             return end.failure
         if end.failure and not self._tolerance.accept_damage:
             return f"{end.failure} (--skip_bad_shards keeps what can be read)"
-        tried = shard.written + shard.unexpected
+        tried = shard.written - shard.further + shard.unexpected
         if shard.unexpected > self._tolerance.max_loss * tried:
             return (
                 f"{shard.unexpected} of {tried} samples were lost, the first being {shard.first_loss}. "

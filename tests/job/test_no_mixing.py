@@ -1,5 +1,6 @@
 """Every shard of a dataset comes from one job and one state of its input, whatever befell the bookkeeping."""
 
+import dataclasses
 import errno
 import json
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import soak
 import soak_faults
-from making import captioned, column, png, shard_bytes, tar_bytes, write, write_shards
+from making import captioned, clip, column, png, shard_bytes, tar_bytes, write, write_shards
 
 import jaxenc
 from jaxenc.job import receipts
@@ -266,3 +267,17 @@ def test_random_faults_end_in_the_clean_runs_bytes(tmp_path):
     assert soak.exit_codes([soak.start([*job, f"--output={tmp_path}/clean"], tmp_path / "log")]) == [0]
     rounds = [soak_faults.play_round(job, tmp_path / f"out{n}", tmp_path / "clean", rng) for n in range(6)]
     assert sum(len(played.faults) for played in rounds) >= 6
+
+
+def test_one_long_video_does_not_outweigh_many_lost_ones(pixels):
+    write({"in/good.mkv": clip(range(40))} | {f"in/bad{n}.mkv": "not a clip" for n in range(3)})
+    assert "3 of 4 samples were lost" in pixels("in", "--frames=2", "--clips=all", exit=1)
+
+
+def test_other_latent_statistics_on_a_rerun_are_announced(pixels, monkeypatch):
+    spec, load = write_shards(1, 1), jaxenc.load_tokenizer
+    assert "statistics" not in pixels(spec) + pixels(spec)
+    monkeypatch.setattr(
+        "jaxenc.job.settings.load_tokenizer", lambda *a, **k: dataclasses.replace(load(*a, **k), scale=2)
+    )
+    assert "other latent statistics (scale)" in pixels(spec)
