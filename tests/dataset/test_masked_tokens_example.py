@@ -2,10 +2,13 @@
 
 import importlib.util
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from absl import flags
 from absl.testing import flagsaver
+from made_up import write_dataset
 from making import ROOT
 from PIL import Image
 
@@ -54,6 +57,37 @@ def test_the_loss_falls_and_a_grid_is_written(example, request, cli, tmp_path, n
     grid = Image.open(tmp_path / "samples.png")
     assert grid.size == (64, 64)
     assert len(grid.getcolors(4096)) > 100
+
+
+@pytest.mark.slow
+def test_it_takes_buckets_and_a_text_models_embeddings(example, tmp_path, monkeypatch):
+    sizes = [(1, 3), (2, 2)]
+    rows = [
+        {
+            "key": str(n),
+            "image_codes": np.full(sizes[n % 2], n, np.uint16),
+            "caption_embedding": np.eye(8, dtype=np.float16)[[n] * (1 + n % 3)],
+        }
+        for n in range(8)
+    ]
+    padding = {"length": 4, "pads_with_zeros": True, "needs_mask": True}
+    path = write_dataset(
+        tmp_path / "codes",
+        rows,
+        8,
+        {"image_codes": ("codes", "height", "width"), "caption_embedding": ("embedding", "token", "channel")},
+        buckets=[0, 1] * 4,
+        model={"codebook_size": 8, "frame_shape": [None, None]},
+        constants={"caption_embedding": np.zeros((1, 8), np.float16)},
+        text_model={"fields": {"caption_embedding": padding}},
+    )
+    grey = SimpleNamespace(decode=lambda codes: np.asarray(codes, np.uint8)[..., None].repeat(3, -1))
+    monkeypatch.setattr("jaxenc.dataset.reader.Dataset.tokenizer", lambda _: grey)
+    said = example(f"--input={path}")
+    assert "conditioned on caption_embedding." in said
+    first, _, last = map(float, re.findall(r"loss (\S+)", said))
+    assert last < 0.6 * first
+    assert Image.open(tmp_path / "samples.png").size in ((6, 2), (4, 4))
 
 
 def test_it_says_what_it_cannot_use(example, moments, images):

@@ -160,6 +160,16 @@ def test_a_manifest_that_omits_a_shard_is_refused(images, tmp_path, kept, cause)
         jaxenc.open_dataset(copy)
 
 
+def test_the_advice_for_an_omitted_shard_mends_it(pixels):
+    pixels(write_shards(2, 2))
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    Path("out/manifest.json").write_text(
+        json.dumps(manifest | {"shards": manifest["shards"][:1], "written": 2})
+    )
+    pixels("s-{0..1}.tar")
+    assert len(jaxenc.open_dataset("out")) == 4
+
+
 def test_a_dataset_outlives_a_change_of_folder(numbered, monkeypatch, tmp_path):
     monkeypatch.chdir(numbered.parent)
     dataset = jaxenc.open_dataset("codes")
