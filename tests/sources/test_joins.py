@@ -15,7 +15,7 @@ from jaxenc.errors import RequestError, StorageError
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.formats import open_source
 from jaxenc.sources.joins import Joins
-from jaxenc.sources.joins.source import leftovers
+from jaxenc.sources.joins.source import joined_classes, leftovers
 from jaxenc.sources.tables import disk_index
 
 IDS = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -285,3 +285,40 @@ def test_the_summary_counts_both_sides(pixels):
     write({"t.csv": "key,n\na,1\nz,2\n"})
     said = pixels("d", "--join=t.csv")
     assert "found no partner in t.csv" in said and "At least 1 of the 2 keys in t.csv" in said
+
+
+@pytest.mark.parametrize(("own", "other"), [("val", "train"), ("cats", "dogs")])
+def test_a_rows_extra_folders_are_held_against_the_inputs_path(own, other):
+    write({f"e/{own}/{n}.png": png(n) for n in range(3)})
+    paths = [f"{other}/0", f"{own}/1", f"{other}/2", f"{own}/2"]
+    write({"t.csv": "path,caption\n" + "".join(f"/x/{path}.png,{path}\n" for path in paths)})
+    write({f"m/{path}.txt": path for path in paths})
+    samples = read("t.csv", "note=m", input=f"e/{own}")
+    assert [sample.columns.get("caption") for sample in samples] == [None, paths[1], paths[3]]
+    assert [sample.members.get("note.txt") for sample in samples] == [None, *map(str.encode, paths[1::2])]
+
+
+def test_rows_of_another_split_or_of_unknown_folders():
+    write(
+        {"val/0.png": png(0), "t.csv": "path,n\ntrain/0.png,1\n", "u.csv": "path,n\nx/a.png,1\ny/b.png,2\n"}
+    )
+    with pytest.raises(RequestError, match="no partner"):
+        read("t.csv", input="val")
+    assert all("partners_elsewhere" in noted(sample) for sample in read("u.csv"))
+    write({"v.csv": "path,n\nx/y/a.png,1\nx/y/b.png,2\n"})
+    assert noted(read("v.csv")[0]) == ["joined", "joined_by_name"]
+
+
+@pytest.mark.parametrize("name", ["name", "photo"])
+def test_file_names_win_over_an_id_and_the_choice_is_said(name):
+    write({"e/1.png": png(0), "e/2.png": png(1)})
+    write({"t.csv": f"id,mask,{name},caption\n0,2.png,1.png,one\n1,1.png,2.png,two\n"})
+    one, two = read("t.csv", input="e")
+    assert (one.columns["caption"], two.columns["caption"]) == ("one", "two")
+    assert f"column {name!r}" in one.notes[0].message
+
+
+def test_whether_a_join_gives_labels():
+    write({"t.csv": "key,caption\na,x\n", "u.csv": "ImageId,PredictionString\na,n01 1 2 3 4\n"})
+    assert joined_classes(Context(joins=Joins(("t.csv", "note=d")))) is None
+    assert joined_classes(Context(joins=Joins(("u.csv", "t.csv")))) == []

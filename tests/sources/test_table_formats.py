@@ -121,6 +121,7 @@ def test_json_of_one_row_or_of_paths():
         {"path": "a.png"},
         "element 1 is neither a JSON object nor a path",
     ]
+    assert rows("x.json", {"train": ["a.png", "b.png"]}) == [{"path": "a.png"}, {"path": "b.png"}]
     assert rows("x.json", " [ ] ") == []
 
 
@@ -148,8 +149,9 @@ def test_json_reads_the_same_wherever_its_pieces_end(piece, monkeypatch):
         ({"train": ROWS, "val": ROWS}, r"several arrays of rows \(train, val\)"),
         ({"path": {"0": "a.png"}, "n": {"0": 1}}, "orient='records'"),
         ("", "neither"),
+        ({"train": ["a.png", "b.png"], "test": ["c.png"]}, r"several arrays of rows \(train, test\)"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_json_that_would_be_misread_names_the_cause(content, cause):
     with pytest.raises(RequestError, match=cause):

@@ -3,6 +3,7 @@
 import abc
 import itertools
 import posixpath
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ _BARE_MEMBERS = {"caption": "txt", "label": "cls", "metadata": "json"}
 
 
 class Join(abc.ABC):
-    def __init__(self, spec: Spec, number: int, context: Context) -> None:
-        self.spec, self.context = spec, context
+    def __init__(self, spec: Spec, number: int, context: Context, places: Sequence[str] = ()) -> None:
+        self.spec, self.context, self._places = spec, context, places
         self.name = text.from_file_name(posixpath.basename(locations.public_name(spec.url).rstrip("/")))
         self._suffix = f"_{number + 1}" if number else ""
         self._stamp: str | None = None
@@ -40,6 +41,9 @@ class Join(abc.ABC):
     def _apply(self, sample: Sample, match: keys.Match, extension: str) -> None:
         """`extension` is that of the sample's own name, if it has one."""
 
+    def gives_label(self) -> bool:
+        return self.spec.field == "label"
+
     def refresh(self) -> None:
         """Opens the index of the files as they are now."""
         if (stamp := self.stamp()) != self._stamp:
@@ -48,8 +52,12 @@ class Join(abc.ABC):
             self._taken_by = np.zeros(
                 self.index.facts["entries"] + 1, np.uint16
             )  # Untouched pages cost nothing.
+            column = self.index.facts.get("key_column")
+            where = f" in its column {column!r}" if column else ""
             size = counted(self.index.facts["keys"], "key")
-            self.found = self.note("joined", f"found a partner in {self.name}, which has {size}", warn=False)
+            self.found = self.note(
+                "joined", f"found a partner in {self.name}, which has {size}{where}", warn=False
+            )
 
     def note(self, name: str, message: str, *, warn: bool = True) -> Note:
         return Note(name + self._suffix, message, warn)
@@ -65,7 +73,7 @@ class Join(abc.ABC):
     def find(self, sample: Sample) -> tuple[keys.Match, str, str] | None:
         """The partner, and the key and extension by which it was found."""
         for key, extension in map(keys.split_key, self.keys_of(sample)):
-            if key and (match := keys.find(self.index, key)):
+            if key and (match := keys.find(self.index, key, self._places)):
                 return match, key, extension
         return None
 
@@ -86,6 +94,11 @@ class Join(abc.ABC):
         notes = [
             self.note("joined_by_name", f"were matched with {self.name} by the end of a path", warn=False)
         ]
+        if match.is_doubtful:
+            message = (
+                f"took partners from different folders of {self.name}, none of them named as the input is"
+            )
+            notes.append(self.note("partners_elsewhere", f"{message}; check that they belong together"))
         mark = 1 + xxh32_intdigest(key.encode()) % 65535
         if self._taken_by[match.number] not in (0, mark):
             message = f"share their partner in {self.name} with a sample of the same name in another folder"

@@ -1,16 +1,19 @@
 """Matches a sample's key with a row's or a file's, though one has an extension or more of the path."""
 
+import os
 import pickle
 import sqlite3
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxenc.errors import SampleError
+from jaxenc.sources import splits
 from jaxenc.sources.sample import MEDIA
 from jaxenc.sources.tables.disk_index import Index
 
 _EXAMPLES = 3
+_FOLDERS_KEPT = 1000
 
 
 class Match(NamedTuple):
@@ -19,6 +22,8 @@ class Match(NamedTuple):
     values: list[tuple[str, Any]]
     """Each entry with this key, after the extension that its name had."""
     is_exact: bool
+    is_doubtful: bool = False
+    """Whether it lies in one of several folders, of which none is known to be the input's."""
 
 
 def split_key(key: object) -> tuple[str, str]:
@@ -39,11 +44,18 @@ def _backwards(key: str) -> str:
 def store(database: sqlite3.Connection, entries: Iterable[tuple[object, Any]]) -> dict[str, Any]:
     """Indexes `(key, value)` pairs. Returns how many entries and keys there are, and the first keys."""
     examples: list[str] = []
+    folders: set[str] = set()
+    shared: list[str] = []  # What all keys' folders start with, once there is one.
 
     def stored(entry: tuple[object, Any]) -> tuple[str, str, bytes]:
         if len(examples) < _EXAMPLES:
             examples.append(str(entry[0])[:100])
         key, extension = split_key(entry[0])
+        folder = key[: key.rfind("/") + 1]
+        if not shared or not folder.startswith(shared[0]):
+            shared[:] = [os.path.commonprefix([*shared, folder])]  # noqa: RUF071 - Keys, not paths.
+        if len(folders) < _FOLDERS_KEPT:
+            folders.update(folder.split("/"))
         return _backwards(key), extension, pickle.dumps(entry[1])
 
     database.execute("create table entries (path text, extension text, value)")
@@ -51,13 +63,20 @@ def store(database: sqlite3.Connection, entries: Iterable[tuple[object, Any]]) -
     database.execute("create index by_path on entries (path)")
     (count,) = database.execute("select coalesce(max(rowid), 0) from entries").fetchone()
     (keys,) = database.execute("select count(*) from (select distinct path from entries)").fetchone()
-    return {"entries": count, "keys": keys, "examples": examples}
+    return {
+        "entries": count,
+        "keys": keys,
+        "examples": examples,
+        "folders": folders,
+        "shared_start": "".join(shared),
+    }
 
 
-def find(index: Index, key: str) -> Match | None:
+def find(index: Index, key: str, places: Sequence[str]) -> Match | None:
     """The entries with this very key; else with the longest end of it; else with a key that ends in it.
 
-    Raises SampleError if that leaves a choice.
+    `places` are the names of the folder or archive in which `key` starts. Raises SampleError if there is
+    a choice.
     """
     path = _backwards(key)
     end = len(path)
@@ -65,12 +84,36 @@ def find(index: Index, key: str) -> Match | None:
         if match := _entries(index, path[:end], is_exact=end == len(path)):
             return match
         end = path.rfind("/", 0, end - 1) + 1
-    query = "select distinct path from entries where path > ? and path < ? order by path limit 2"
-    longer = [found for (found,) in index.all(query, path, path[:-1] + "0")]  # "0" sorts just after "/".
+    for place in places:
+        if found := _longer(index, f"{path}{place}/", lambda _: True):
+            return _entries(index, found, is_exact=False)
+    found = _longer(index, path, lambda it: _may_lie_in(it[len(path) :].split("/"), places, index))
+    if not found or not (match := _entries(index, found, is_exact=False)):
+        return None
+    extra = _backwards(found[len(path) : -1])
+    return match._replace(is_doubtful=not index.facts["shared_start"].startswith(extra))
+
+
+def _longer(index: Index, path: str, fits: Callable[[str], bool]) -> str | None:
+    query = "select distinct path from entries where path >= ? and path < ? order by path limit 10"
+    longer = [
+        it for (it,) in index.all(query, path, path[:-1] + "0") if fits(it)
+    ]  # "0" sorts just after "/".
     if len(longer) > 1:
-        first, second = (_backwards(found[:-1])[:-1] for found in longer)
+        first, second = (_backwards(it[:-1])[:-1] for it in longer[:2])
         raise SampleError(f"both {first} and {second} could be its partner")
-    return _entries(index, longer[0], is_exact=False) if longer else None
+    return longer[0] if longer else None
+
+
+def _may_lie_in(folders: list[str], places: Sequence[str], index: Index) -> bool:
+    """An entry in `folders` belongs elsewhere if others are in the input's place, or if its split differs."""
+    if not set(places).isdisjoint(folders):
+        return True
+    own = [name for name in places[:1] if splits.is_split_folder(name)]
+    theirs = [name for name in folders if splits.is_split_folder(name)]
+    if own and theirs:
+        return any(splits.is_same(own[0], name) or splits.is_same(name, own[0]) for name in theirs)
+    return index.facts["folders"].isdisjoint(places)
 
 
 def _entries(index: Index, path: str, *, is_exact: bool) -> Match | None:

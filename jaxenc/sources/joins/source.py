@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 
+from jaxenc import text
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.sources.base import Context, Source, Unit
+from jaxenc.sources.base import Context, Input, Source, Unit
 from jaxenc.sources.joins.folder import FolderJoin
 from jaxenc.sources.joins.join import Join
 from jaxenc.sources.joins.table import TableJoin
@@ -25,7 +26,7 @@ class Joined(Source):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.input, source.context)
-        self._source, self._joins = source, _joins_of(source.context)
+        self._source, self._joins = source, _joins_of(source.context, _places(source.input))
 
     def split(self, index: int) -> Iterable[Unit]:
         for join in self._joins:
@@ -108,9 +109,27 @@ def leftovers(context: Context, counts: Mapping[str, int]) -> Iterator[str]:
             yield f"At least {left:,} of the {counted(total, 'key')} in {join.name} went into no record."
 
 
-def _joins_of(context: Context) -> list[Join]:
+def joined_classes(context: Context) -> list[str] | None:
+    """None if no join gives `label`. Otherwise the class names that its table states, which may be none."""
+    for join in reversed(_joins_of(context)):
+        join.refresh()
+        if join.gives_label():
+            return list(join.index.facts.get("classes", ()))
+    return None
+
+
+def _places(input: Input) -> list[str]:
+    """The names by which a joined file may call the place where the input's keys start."""
+    *above, name = text.from_file_name(locations.public_name(input.url)).rstrip("/").split("/")
+    names = [name] if input.format == "folder" else [name.partition(".")[0], *above[-1:]]
+    return list(filter(None, names))
+
+
+def _joins_of(context: Context, places: Sequence[str] = ()) -> list[Join]:
     specs = enumerate(context.joins.specs())
-    return [(FolderJoin if spec.field else TableJoin)(spec, number, context) for number, spec in specs]
+    return [
+        (FolderJoin if spec.field else TableJoin)(spec, number, context, places) for number, spec in specs
+    ]
 
 
 def _listed(keys: list[str]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+import pickle
 import posixpath
 import re
 import sqlite3
@@ -64,6 +65,15 @@ class TableJoin(Join):
             if isinstance(error, sqlite3.Error) or not is_damage(error):
                 raise
             raise RequestError(f"--join: {self.name} can't be read: {describe(error)}") from None
+
+    def gives_label(self) -> bool:
+        first = self.index.all("select value from entries limit 1")
+        try:
+            return any(
+                name.lower() == "label" for (it,) in first for name in self._with_label(pickle.loads(it))
+            )
+        except SampleError:  # A label that isn't among the classes.
+            return True
 
     def keys_of(self, sample: Sample) -> list[object]:
         """A sample that has the table's own key column is matched by that alone."""

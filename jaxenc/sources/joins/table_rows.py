@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.sources.base import Context, Input, Unit
-from jaxenc.sources.sample import REFERENCE_NAMES
-from jaxenc.sources.tables import coco
+from jaxenc.sources.sample import CAPTION_NAMES, MASK_NAMES, REFERENCE_NAMES
+from jaxenc.sources.tables import coco, header
 from jaxenc.sources.tables.delimited import Delimited
 from jaxenc.sources.tables.formats import TABLE_FORMATS
 from jaxenc.sources.tables.lines import PathList
@@ -26,6 +26,9 @@ _KEY_NAMES = [  # The likeliest first.
         *_URL_NAMES,
     )
 ]
+
+
+_NEVER_KEYS = {name.replace("_", "") for name in (*CAPTION_NAMES, *MASK_NAMES, "depth", "normal", "flow")}
 
 
 def entries(url: str, context: Context, facts: dict[str, Any]) -> Iterator[tuple[object, dict[str, Any]]]:
@@ -74,10 +77,20 @@ def _key_column(table: Table, unit: Unit) -> str | None:
         return None
     usable = (name for name, cell in first.items() if cell is None or isinstance(cell, str | int | float))
     names = {re.sub(r"[\W_]", "", name.lower()): name for name in usable}
-    column = next((names[name] for name in _KEY_NAMES if name in names), None)
+    usual = [names[name] for name in _KEY_NAMES if name in names]
+    others = (
+        name for plain, name in names.items() if plain not in _NEVER_KEYS and not plain.endswith("mask")
+    )
+    # An id may just number the rows, so a column of file names comes first, whatever it is called.
+    files = (name for name in (*usual, *others) if _is_file_name(first[name]))
+    column = names.get("key") or next(itertools.chain(files, usual), None)
     if column is None:
         raise RequestError(
             f"--join: {table.input.name} has only the columns {', '.join(list(first)[:50])}. "
             "Call the one that names the samples `key` or `file_name`"
         )
     return column
+
+
+def _is_file_name(cell: Any) -> bool:
+    return isinstance(cell, str) and "://" not in cell and header.points_to_media(cell)

@@ -20,6 +20,7 @@ from jaxenc.storage.scratch import Scratch, sweep
 from jaxenc.storage.streams import Access
 from jaxenc.version import __version__
 
+_LAYOUT = 2  # Raise it when what is stored changes.
 _KEPT_SECONDS = 7 * 24 * 3600
 
 Build = Callable[[sqlite3.Connection], dict[str, Any]]
@@ -81,7 +82,7 @@ def temporary(build: Build) -> Index:
 def shared(identity: Sequence[object], stamp: str, build: Build) -> Index:
     """The index of `identity` as it is at `stamp`. It replaces those of earlier stamps."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxenc" / "indexes"
-    name = locations.short_hash(__version__, *identity)
+    name = locations.short_hash(__version__, _LAYOUT, *identity)
     path = folder.absolute() / f"{name}-{stamp}.sqlite"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

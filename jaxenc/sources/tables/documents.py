@@ -54,7 +54,10 @@ class JsonDocument(StreamedTable):
         if any(not isinstance(it.first, dict) for it in known) and count < _MEMBERS_KEPT:
             if not any(map(header.points_to_media, members)) and not tables:
                 return 1, {"form": "objects"}
-        if len(tables) == 1:
+        for name, it in members.items():
+            if it.length and isinstance(it.first, str) and header.points_to_media(it.first):
+                tables[name] = it  # Paths, which are rows and no captions.
+        if len(tables) == 1 and not header.points_to_media(next(iter(tables))):
             ((name, table),) = tables.items()
             guesses = {"json_rows": f"took the array {name!r} for the rows, and left the rest out"}
             return table.length or 0, {"form": "array", "name": name, "guesses": guesses if count > 1 else {}}
