@@ -18,7 +18,17 @@ def numbers(frames):
     return [int((row > 127) @ 2 ** np.arange(8)) for row in rows]
 
 
-def movie(frames, rate=10, format="matroska", codec="libx264", side=32, options=None, title=None, **encoder):
+def movie(
+    frames,
+    rate=10,
+    format="matroska",
+    codec="libx264",
+    side=32,
+    options=None,
+    title=None,
+    sound_seconds=0,
+    **encoder,
+):
     """`frames` is their count, or their times in milliseconds."""
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
@@ -30,6 +40,11 @@ def movie(frames, rate=10, format="matroska", codec="libx264", side=32, options=
         tick = 1 / Fraction(rate) if isinstance(frames, int) else Fraction(1, 1000)
         for name, value in {"time_base": tick, **encoder}.items():
             setattr(context, name, value)
+        if sound_seconds:
+            sound = container.add_stream("pcm_s16le", rate=8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.int16), layout="mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            container.mux(sound.encode(silence))
         for number, time in enumerate(range(frames) if isinstance(frames, int) else frames):
             picture = av.VideoFrame.from_ndarray(frame(number, side), format="rgb24")
             picture.pts, picture.time_base = time, tick

@@ -22,6 +22,10 @@ class Footage(Protocol):
     def rate(self) -> float | None:
         """The frames a second that it claims to have."""
 
+    @property
+    def damage(self) -> str | None:
+        """Once the frames have run out: why that was too early, if it was."""
+
     def frames(self, start: float) -> Iterator[Frame]:
         """All frames to the end, from one at or before the time `start`. Call it once."""
 

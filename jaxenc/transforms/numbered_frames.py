@@ -49,6 +49,8 @@ def _unpacked(packed: bytes) -> Iterator[memoryview]:
 class NumberedFrames:
     """A `Footage`. A picture is read only if its frame is taken."""
 
+    damage = None
+
     def __init__(self, clip: bytes | File, rate: float | None, decoding: image.Decoding) -> None:
         self.rate, self._decoding = rate, decoding
         self._files: Sequence[str | memoryview] = (

@@ -23,6 +23,7 @@ from jaxenc.transforms.video_file import require_decoder as require_decoder
 _ROUNDING = 0.0011  # Seconds. Matroska and most tables round times to milliseconds.
 _NEEDS_RATE = "numbered frames have no times, which --fps, --clips and --clip_times need; give --input_fps"
 _REPEATED = Note("repeated_frames", "some frames are repeated, where the file has fewer a second than --fps")
+_FROZEN = Note("frozen_clips", "all their frames are one frame, which the file holds for that long")
 _UNEVEN = Note(
     "uneven_frame_times", "their frames are unevenly spaced in time, so `fps` is a mean; --fps evens them out"
 )
@@ -113,6 +114,7 @@ class Reel:
 
     def __init__(self, footage: Footage, clips: Clips, stretch: Stretch) -> None:
         self._clips, self._stretch, self._rate = clips, stretch, footage.rate
+        self._footage = footage
         frames = footage.frames(stretch.start)
         if clips.fps:
             self._chosen = _at_rate(frames, stretch, clips.fps)
@@ -126,13 +128,18 @@ class Reel:
         """Its upright RGB frames. At their end it may raise NoMoreClips, or SampleError for a first clip."""
         times: list[float] = []
         wanted, rule, shown = self._clips.frame_count, self._clips.short_clips, None
+        distinct = 0
         for time, frame in itertools.islice(self._chosen, wanted):
             if frame is not shown:
-                shown, picture = frame, frame.picture(notes)
+                shown, picture, distinct = frame, frame.picture(notes), distinct + 1
             elif _REPEATED not in notes:
                 notes.append(_REPEATED)
             times.append(time)
             yield picture
+        if len(times) < wanted and self._clips.is_timed and self._footage.damage:
+            raise SampleError(self._footage.damage)
+        if distinct == 1 < len(times):
+            notes.append(_FROZEN)
         if not times or (len(times) < wanted and rule == "skip"):
             raise NoMoreClips if self.timing else SampleError(self._too_short(len(times)))
         self.timing = Timing(self._clips.fps or self._measured_rate(times, notes), round(times[0], 6))

@@ -22,11 +22,14 @@ from jaxenc.transforms.image import check_pixels
 
 # No playlist formats: they would have FFmpeg open the files and URLs that a sample names.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,gif"
-# In the others, FFmpeg guesses some timestamps from the frames before, so a seek would change them.
-_SEEKABLE = ("mov", "matroska", "mpegts", "flv", "avi")
+# In the others, timestamps may start anew, or are guessed from the frames before, so a seek could mislead.
+_SEEKABLE = ("mov", "matroska", "flv", "avi")
+_BROADCAST = ("mpegts", "mpeg")  # Their clocks jump where recordings were joined or interrupted.
 _WITHOUT_DISPLAY_TIMES = ("avi", "asf")  # They store the times of decoding, which differ with B-frames.
 _WORTH_A_SEEK = 1.0  # Seconds.
 _RESTART = 1.0  # Timestamps that go back by more seconds than this have started anew.
+_JUMP = 10.0  # In a broadcast stream, so have those that go back at all, or ahead by more seconds than this.
+_SLACK = 0.5  # Seconds by which a whole file may fall short of the length that it declares.
 _USUAL_RATE = 25.0  # As FFmpeg assumes.
 _SQUARE_ENOUGH = 0.01
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them.
@@ -81,6 +84,7 @@ class VideoFile:
         self._raw = io.BytesIO(clip) if isinstance(clip, bytes) else open_uncached(clip.url, timeout=300)
         self._file = _Watched(self._raw)
         self._container: Any = None
+        self.damage: str | None = None
         try:
             self._open()
         except BaseException:
@@ -128,13 +132,28 @@ class VideoFile:
             raise SampleError(f"a damaged clip: {damage}")
 
     def _decoded(self) -> Iterator[Any]:
-        frames = self._container.decode(self._stream)
+        packets, reached = self._container.demux(), 0.0  # The sound may outlast the picture.
+        self.damage = None
         while True:
             with self._reading():
-                frame = next(frames, None)
-            if frame is None:
-                return
-            yield frame
+                packet = next(packets, None)
+                is_ours = packet is not None and packet.stream.index == self._stream.index
+                frames = packet.decode() if is_ours else ()
+            if packet is None:
+                break
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                reached = max(reached, (stamp + (packet.duration or 0)) * float(packet.time_base or 0))
+            yield from frames
+        if reached + _SLACK + 1 / (self.rate or _USUAL_RATE) < (declared := self._declared_seconds()):
+            self.damage = (
+                f"a damaged clip: the file is cut short, at '{reached:.1f}' of {declared:.1f} seconds"
+            )
+
+    def _declared_seconds(self) -> float:
+        """Zero where the header doesn't say. FFmpeg scales a cut AVI's duration, but not its frame count."""
+        if self._kind == "avi":
+            return float(self._stream.frames * (self._stream.time_base or 0))
+        return (self._container.duration or 0) / 1e6 if self._kind in _SEEKABLE else 0.0
 
     def frames(self, start: float) -> Iterator[Frame]:
         decoded = self._decoded()
@@ -147,12 +166,13 @@ class VideoFile:
             decoded = self._from_key_frame(origin, origin + int(start / self._stream.time_base))
         tick, period = float(self._stream.time_base or 0), 1 / (self.rate or _USUAL_RATE)
         time, shift = -period, 0.0
+        back, ahead = (period / 2, _JUMP + period) if self._kind in _BROADCAST else (_RESTART, math.inf)
         for frame in decoded:
             if origin is None or frame.pts is None:
                 time += period
             else:
                 stamped = (frame.pts - origin) * tick
-                if stamped + shift < time - _RESTART:  # As in files that were joined end to end.
+                if not time - back <= stamped + shift <= time + ahead:
                     shift = time + period - stamped
                 time = max(time, stamped + shift)
             duration = (getattr(frame, "duration", None) or 0) * tick  # PyAV 14 doesn't give it.

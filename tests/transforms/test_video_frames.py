@@ -106,6 +106,34 @@ def test_files_that_were_joined_end_to_end_go_on_in_time():
     assert found == [([0, 25, 0, 25], 1, 0)]
 
 
+@pytest.mark.parametrize(("first", "second"), [(30, 100), (10, 100), (100, 30)])
+def test_a_stretch_of_joined_streams_is_the_right_scene(first, second):
+    data = b"".join(movie(count, 25, "mpegts", options={"g": "5"}) for count in (first, second))
+    assert taken(data, (first + 25) / 25, frames=2, clips="first")[0][0] == [25, 26]
+
+
+def test_a_jump_in_time_is_a_join_in_a_broadcast_and_a_frozen_picture_elsewhere():
+    times, notes = [100 * n + (20_000 if n > 9 else 0) for n in range(20)], []
+    found = taken(movie(times, 10, "mpegts", options={"bf": "0"}), fps=10, frames=10, clips="all")
+    assert [clip[0] for clip in found] == [list(range(10)), list(range(10, 20))]
+    assert taken(movie(times), fps=10, frames=10, clips="2", notes=notes)[1][0] == [9] * 10
+    assert "frozen_clips" in [note.name for note in notes]
+
+
+@pytest.mark.parametrize("format", ["matroska", "avi"])
+def test_a_file_that_is_cut_short_says_so(format):
+    data = movie(60, 10, format, "mpeg4", side=128, options={"g": "1"})
+    assert len(taken(data, frames=7, clips="all")) == 8
+    cut = data[: len(data) * 3 // 4]
+    assert len(taken(cut, frames=7, clips="2")) == 2
+    with pytest.raises(SampleError, match="a damaged clip"):
+        taken(cut, frames=7, clips="all")
+
+
+def test_sound_that_outlasts_the_picture_is_no_damage():
+    assert len(taken(movie(10, sound_seconds=4), frames=3, clips="all")) == 3
+
+
 def test_a_late_stretch_is_sought():
     with contextlib.closing(VideoFile(movie(120, 1, "mp4", options={"g": "10"}), 10**8)) as file:
         assert 100 <= next(file.frames(110.5)).time <= 110
