@@ -94,7 +94,7 @@ def training_batches(
         caption_dropout=caption_dropout,
     )
     collates = [Collate(one, _form_for(one, datasets, form)) for one in datasets]
-    require_alike(datasets, [collate.fields for collate in collates], scale is not None)
+    require_alike(datasets, collates)
     streams: list[_Stream] = []
     if len(datasets) == 1 and not datasets[0].manifest.get("buckets"):
         stream, count = _one_shape(datasets[0], split, int(seed) if shuffle else None, epochs)

@@ -1,6 +1,7 @@
 """Which records of a dataset are in which bucket."""
 
 import collections
+import itertools
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from jaxenc.threads import ordered_map
 
 REMEMBERED_ROWS = 16_000_000
 """Of the shards' indexes, at up to 4 bytes each."""
+_SEARCHED_RECORDS = 1000
 
 Size = tuple[int, int]
 """Height and width, in pixels."""
@@ -58,3 +60,16 @@ class Buckets:
         if counts.sum() != len(buckets) or (counts != self.counts[:, shard]).any():
             raise self._dataset._unreadable(shard, ValueError("its index and the manifest differ in buckets"))
         return np.argsort(buckets, kind="stable").astype(np.min_scalar_type(len(buckets)))
+
+
+def shape_in_bucket(dataset: Dataset, name: str, size: Size) -> tuple[int, ...] | None:
+    """A field's shape in the bucket's first record that has it. None if its first thousand all lack it."""
+    bucket = [tuple(listed["size"]) for listed in dataset.manifest["buckets"]].index(size)
+    numbers = (
+        dataset._starts[number] + row
+        for number, shard in enumerate(dataset.manifest["shards"])
+        if "buckets" not in shard or shard["buckets"][bucket]
+        for row in np.flatnonzero(dataset._index(number)["bucket"] == bucket).tolist()
+    )
+    values = (dataset[number][name] for number in itertools.islice(numbers, _SEARCHED_RECORDS))
+    return next((value.shape for value in values if value is not None), None)

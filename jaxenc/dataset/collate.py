@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxenc.dataset.buckets import Size
+from jaxenc.dataset.buckets import Size, shape_in_bucket
 from jaxenc.dataset.reader import Dataset
 from jaxenc.dataset.shapes import flattened, for_bucket, without_axis
 from jaxenc.errors import RequestError
@@ -40,6 +40,8 @@ class Collate:
     def __init__(self, dataset: Dataset, form: BatchForm) -> None:
         manifest = dataset.manifest
         self._form, self._model, known = form, manifest["model"], manifest["fields"]
+        self._dataset = dataset
+        self._found_shapes: dict[tuple[str, Size], tuple[int, ...] | None] = {}
         names = known if form.fields is None else [_required(name, manifest) for name in form.fields]
         self.fields = {name: known[name] for name in names}
         self._optional = {name for name in names if known[name]["count"] < manifest["written"]}
@@ -61,8 +63,8 @@ class Collate:
             self._follow_text_model(manifest["text_model"])
         self._empty_caption = self._load_empty_caption(dataset) if form.caption_dropout else {}
         self._random_runs = form.clip_start == "random" or not (form.clip_start or self._model.get("causal"))
-        self._normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
-        if not self._normalization.is_known and self._with_role("moments"):
+        self.normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
+        if not self.normalization.is_known and self._with_role("moments"):
             raise RequestError(
                 f"the files of {self._model['name']} give no scale for latents; pass scale= (1.0 for none)"
             )
@@ -117,6 +119,8 @@ class Collate:
                 array, mask = np.fromiter(values, object, len(values)), None
             else:
                 spec = for_bucket(self._specs[name], size, self._model["stride"])
+                if size and spec.role == "feature":
+                    spec = self._feature_spec(name, size, values)
                 array, mask = self._stack(name, spec, values, starts, mask)
                 if spec.role == "moments":
                     name = self._unused(f"{name.removesuffix('_moments')}_latents")
@@ -130,6 +134,19 @@ class Collate:
 
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in self.fields else name
+
+    def _feature_spec(self, name: str, size: Size, values: list[Any]) -> Spec:
+        """A feature has one shape in a bucket, time aside, and only the bucket's records say which."""
+        spec = self._specs[name]
+        if None not in without_axis(spec, TIME).shape:
+            return spec
+        shape = next((value.shape for value in values if value is not None), None)
+        if shape is None:  # Another host's batch may have the field, and the shapes must agree.
+            if (name, size) not in self._found_shapes:
+                self._found_shapes[name, size] = shape_in_bucket(self._dataset, name, size)
+            shape = (self._found_shapes[name, size] or self._largest[name])[-len(spec.axes) :]
+        sides = zip(spec.axes, spec.shape, shape, strict=True)
+        return spec._replace(shape=tuple(side if axis == TIME else own for axis, side, own in sides))
 
     def _stack(
         self, name: str, spec: Spec, values: list[Any], starts: np.ndarray, present: np.ndarray | None
@@ -162,10 +179,10 @@ class Collate:
     ) -> np.ndarray:
         noise = rng.standard_normal((*moments.shape[:-1], moments.shape[-1] // 2), np.float32)
         latents = normalization.sample(moments, noise)
-        if self._normalization.scale is None:  # Statistics may go by the place in the grid.
-            latents = self._laid_out(self._normalization.apply(latents), spec)
+        if self.normalization.scale is None:  # Statistics may go by the place in the grid.
+            latents = self._laid_out(self.normalization.apply(latents), spec)
         else:  # A caller's arrays are shaped like the batch.
-            latents = self._normalization.apply(self._laid_out(latents, spec))
+            latents = self.normalization.apply(self._laid_out(latents, spec))
         if mask is not None:
             latents[~mask] = 0
         return np.asarray(latents)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from jaxenc.dataset.exports.part import Part
+from jaxenc.dataset.checks import safe_names
+from jaxenc.dataset.exports.part import Part, npy_bytes
 from jaxenc.dataset.order import Shuffle, Stream
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.dataset.shapes import varies_in_size
@@ -17,6 +18,7 @@ from jaxenc.storage import failures, locations
 from jaxenc.storage.store import Store
 
 _MARKER = ".jaxenc-export.json"  # Hidden, so that clients which read a whole folder pass over it.
+_CONSTANTS = ".constants"  # Hidden too.
 _LOCAL_FACTS = ("name", "config")  # Of a model: they may be paths on the machine that encoded.
 _RECORDS_A_READ = 16
 
@@ -91,6 +93,11 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
     try:
         with failures.denial_is_a_request_error():
             _claim(store, asked, _description(manifest))
+        stems = safe_names(dataset.constants, taken=renamed.values()) | renamed
+        for field in dataset.constants:
+            name = f"{_CONSTANTS}/{stems[field]}.npy"
+            store.write(name, npy_bytes(dataset.constants[field]))
+            log(f"{name}: the empty caption's {field}")
         done, digits = set(store.names()), max(5, len(str(len(starts))))
         for index, start in enumerate(starts):
             name = f"part-{index:0{digits}d}.{format.extension}"

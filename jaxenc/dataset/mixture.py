@@ -2,8 +2,11 @@
 
 import bisect
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+import numpy as np
+
+from jaxenc.dataset.collate import Collate
 from jaxenc.dataset.interleaving import Interleaving
 from jaxenc.dataset.reader import Dataset
 from jaxenc.errors import RequestError
@@ -59,11 +62,11 @@ def checked_weights(weights: Sequence[float], datasets: int) -> list[float]:
     return numbers
 
 
-def require_alike(datasets: Sequence[Dataset], loaded: Sequence[Collection[str]], has_scale: bool) -> None:
-    """Refuses datasets in which equal numbers mean different things. `loaded` are the fields of each."""
+def require_alike(datasets: Sequence[Dataset], collates: Sequence[Collate]) -> None:
+    """Refuses datasets in whose batches equal numbers would mean different things."""
     seen: dict[str, tuple[object, Dataset]] = {}
-    for dataset, names in zip(datasets, loaded, strict=True):
-        for difference, value in _meanings(dataset, names, has_scale).items():
+    for dataset, collate in zip(datasets, collates, strict=True):
+        for difference, value in _meanings(dataset, collate).items():
             first_value, first = seen.setdefault(difference, (value, dataset))
             if value != first_value:
                 raise RequestError(
@@ -71,16 +74,16 @@ def require_alike(datasets: Sequence[Dataset], loaded: Sequence[Collection[str]]
                 )
 
 
-def _meanings(dataset: Dataset, names: Collection[str], has_scale: bool) -> dict[str, object]:
+def _meanings(dataset: Dataset, collate: Collate) -> dict[str, object]:
     """What must be equal, by the message for when it isn't."""
-    manifest, model = dataset.manifest, dataset.manifest["model"]
+    manifest, model, names = dataset.manifest, dataset.manifest["model"], collate.fields
     roles = {spec.role for name, spec in specs_of(manifest).items() if name in names}
     meanings = {
         "their tokenizers have different weights": model["weights_hash"],
         "their tokenizers had different pixel ranges": model["pixel_range"],
     }
-    if "moments" in roles and not has_scale:
-        meanings["they scale latents differently; pass scale= and shift="] = Normalization.of(model)
+    if "moments" in roles:
+        meanings["they scale latents differently; pass scale= and shift="] = _effect(collate.normalization)
     if "embedding" in roles and (text := manifest.get("text_model")):
         lengths = [field["length"] for field in text["fields"].values()]
         message = "their text models or those models' settings differ; leave the embeddings out of fields="
@@ -89,3 +92,11 @@ def _meanings(dataset: Dataset, names: Collection[str], has_scale: bool) -> dict
         message = "their labels name different classes; encode both with one --classes, or leave out label"
         meanings[message] = manifest["classes"]
     return meanings
+
+
+def _effect(normalization: Normalization) -> tuple[object, ...]:
+    """The values that are used, the caller's included. A scale turns the statistics off."""
+    scale, shift, statistics = normalization.scale, normalization.shift, normalization.statistics
+    if scale is not None:
+        shift, statistics = 0.0 if shift is None else shift, None
+    return statistics, *(None if v is None else np.asarray(v, np.float32).tolist() for v in (scale, shift))

@@ -1,6 +1,7 @@
 """What `training_batches` makes of normalised latents, causal clips, geometry and text embeddings."""
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from made_up import SIZES, write_dataset
 
@@ -82,6 +83,31 @@ def test_a_bucket_gives_its_shape_to_absent_fields_and_a_view_its_geometry(tmp_p
         assert batch["original_size"].tolist() == [[int(key), 9] for key in batch["key"]]
 
 
+def test_a_spatial_feature_has_its_buckets_shape_on_every_host(tmp_path):
+    rows = [{"key": str(n), "patches": np.ones((*SIZES[n], 3), np.float16)} for n in range(2)]
+    path = write_dataset(tmp_path / "codes", rows, 1, {"patches": ("feature", "", "", "")}, buckets=[0, 1])
+    options = {"epochs": 1, "shuffle": False, "drop_remainder": False, "host_count": 2}
+    for host in range(2):  # Host 0's batches are empty.
+        found = list(jaxenc.training_batches(path, 1, host_index=host, **options))
+        assert [batch["patches"].shape for batch in found] == [(host, 2, 6, 3), (host, 4, 4, 3)]
+        assert set(found[0]) == {"key", "patches"}
+
+
+def test_a_scale_alone_does_not_let_different_shifts_mix(tmp_path):
+    rows = [{"key": "a", "image_moments": certain(np.ones((1, 1, 1)))}]
+    roles = {"image_moments": ("moments", *GRID)}
+    none, zero, half = (
+        write_dataset(
+            tmp_path / str(n), rows, 1, roles, model={"kind": "kl", "scale": n + 1.0, "shift": shift}
+        )
+        for n, shift in enumerate((None, 0.0, 0.5))
+    )
+    with pytest.raises(ValueError, match="scale latents differently"):
+        first([zero, half], 1, scale=2.0)
+    assert first([none, zero], 1, scale=2.0)["image_latents"].item() == pytest.approx(2)
+    assert first([zero, half], 1, scale=2.0, shift=0.25)["image_latents"].item() == pytest.approx(1.5)
+
+
 def with_text(folder, tokens, weights_hash="1", **padding):
     """Record `n` holds the value `n + 1`, and the empty caption -1."""
     rows = [
@@ -135,6 +161,17 @@ def test_caption_dropout_swaps_the_embedding_its_mask_and_the_pooled_one_togethe
     assert (batch["text"][dropped, :, 0] == [-1, 0, 0, 0, 0, 0]).all()
     assert (batch["text_mask"][dropped].sum(1) == 1).all()
     assert first(path, 50, caption_dropout=1)["caption_dropped"].all()
+
+
+def test_an_export_has_the_empty_captions_embeddings_out_of_a_clients_way(tmp_path, cli):
+    path = with_text(tmp_path / "codes", (1, 2), pads_with_zeros=True, needs_mask=True)
+    said = cli("export", f"--input={path}", "--output=x", "--format=parquet", "--rename=pooled=vector").err
+    assert ".constants/text.npy" in said
+    assert (np.load("x/.constants/text.npy").shape, np.load("x/.constants/vector.npy").tolist()) == (
+        (1, 3),
+        [-1, -1],
+    )
+    assert pyarrow.parquet.read_table("x")["key"].to_pylist() == ["0", "1"]
 
 
 def test_wrong_requests_about_text_are_refused(tmp_path, numbered):
