@@ -93,27 +93,29 @@ def memory(folder: Path) -> bool:
     return peak < 4e9
 
 
-def clip_peak(folder: Path, frames: int) -> int:
-    """A process's peak, less the pixels, when it runs a job's own step on one clip at 128 px."""
+def clip_peaks(folder: Path, frames: int) -> tuple[int, int]:
+    """The process's peak less the pixels, and the step's own arrays, for a job's step on a clip at 64 px."""
     import jax
 
     import jaxenc
     from jaxenc.models.picture_encoder import PictureEncoder
 
-    encoder = PictureEncoder(jaxenc.load_tokenizer(folder / "wan2.1"), [(128, 128)], frames=frames)
-    function, params = encoder.step(encoder.clip_item(128, 128), "cpu")
-    clips = np.resize(photographs(128), (1, frames, 128, 128, 3))
+    encoder = PictureEncoder(jaxenc.load_tokenizer(folder / "wan2.1"), [(64, 64)], frames=frames)
+    function, params = encoder.step(encoder.clip_item(64, 64), "cpu")
+    clips = np.resize(photographs(64), (1, frames, 64, 64, 3))
     step = jax.jit(function).lower(params, clips).compile()
     jax.block_until_ready(step(params, clips))
-    peak, scratch = peak_bytes() - clips.nbytes, step.memory_analysis().temp_size_in_bytes
-    print(f"wan2.1, {frames} frames: a peak of {peak / 1e9:.2f} GB; the step's are {scratch / 1e9:.3f} GB")
-    return peak
+    peak, own = peak_bytes() - clips.nbytes, step.memory_analysis().temp_size_in_bytes
+    print(
+        f"wan2.1, {frames} frames: peak {peak / 1e9:.2f} GB; the step's arrays {own / 1e6:.1f} MB", flush=True
+    )
+    return peak, own
 
 
 def clip_memory(folder: Path) -> bool:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        short, long = (pool.apply(clip_peak, (folder, frames)) for frames in (17, 161))
-    return long < 1.2 * short
+        short, long = (pool.apply(clip_peaks, (folder, frames)) for frames in (17, 161))
+    return all(more < 1.2 * less for less, more in zip(short, long, strict=True))
 
 
 if __name__ == "__main__":
