@@ -163,8 +163,6 @@ class PictureEncoder:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(model.encoder)) if model else 0
 
     def step(self, item: ItemType, platform: str) -> Step:
-        import jax.numpy as jnp
-
         from jaxenc.models.steps import encode_clip_step, encode_step
 
         model, dtype, is_clip = self.tokenizer, self._stored.dtype, _frames_of(item) > 0
@@ -175,10 +173,10 @@ class PictureEncoder:
 
             def step(params: Any, images: Any) -> tuple[tuple[Any, ...], Any]:
                 codes, finite = encode(params, images)
-                stored = codes.astype(dtype)
                 if dtype == "float16":
-                    finite &= jnp.isfinite(stored).reshape(len(stored), -1).all(axis=1)
-                return (stored,), finite
+                    # Tested before the cast, which a compiler may skip if its result is widened again.
+                    finite &= (abs(codes) <= np.finfo(np.float16).max).reshape(len(codes), -1).all(axis=1)
+                return (codes.astype(dtype),), finite
 
             self._steps[platform, is_clip] = Step(step, params)
         return self._steps[platform, is_clip]
