@@ -136,7 +136,7 @@ class VideoFile:
         self.damage = None
         while True:
             with self._reading():
-                packet = next(packets, None)
+                packet: Any = next(packets, None)
                 is_ours = packet is not None and packet.stream.index == self._stream.index
                 frames = packet.decode() if is_ours else ()
             if packet is None:
