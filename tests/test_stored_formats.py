@@ -2,6 +2,8 @@
 
 `format_1` holds the job `job.yaml` on `input/`, finished with `tiny` and half done with `pixels`, and
 `input/` converted. `answers.npz` has each model's codes. Sample 1 is no picture, and 6 is filtered.
+
+`format_2` holds a job with buckets and the seeded text model `t5/`, finished and half done, and its records.
 """
 
 import shutil
@@ -65,3 +67,22 @@ def test_a_half_done_job_resumes_with_the_same_crops(cli, status, answers, witho
 def test_converted_shards_encode_as_their_source_does(cli, status, answers):
     cli("encode", "--config=job.yaml", "--input=converted", "--output=out", "--model=pixels")
     assert_whole(cli, status, "out", answers["pixels"])
+
+
+@pytest.mark.parametrize(("folder", "to_do"), [("finished", 0), ("half_done", 1)])
+def test_format_2_opens_and_resumes(cli, tmp_path, folder, to_do):
+    shutil.copytree(ROOT / "tests/stored/format_2", tmp_path, dirs_exist_ok=True)
+    before, answers = shard_bytes(folder), np.load("answers.npz")
+    assert f"to do: {to_do}" in cli("encode", "--config=job.yaml", f"--output={folder}").err
+    assert before.items() <= shard_bytes(folder).items()
+    cli("verify", f"--input={folder}")
+    dataset = jaxenc.open_dataset(folder)
+    found = {f"{n}/{name}": value for n, record in enumerate(dataset) for name, value in record.items()}
+    assert found.keys() == set(answers)
+    for name, value in found.items():
+        if name.endswith("embedding"):  # Another CPU rounds otherwise.
+            np.testing.assert_allclose(value, answers[name], atol=4e-3, rtol=2e-3)
+        else:
+            np.testing.assert_array_equal(value, answers[name])
+    batches = jaxenc.training_batches(dataset, 2, epochs=1)
+    assert sorted(batch["image_codes"].shape[1:3] for batch in batches) == [(8, 24), (16, 16), (24, 8)]
