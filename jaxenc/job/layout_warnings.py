@@ -1,13 +1,15 @@
 """What an input's folders and file names suggest the request overlooks: splits, labels and masks."""
 
 import contextlib
+import dataclasses
 import os
 import posixpath
 import shlex
 from collections.abc import Iterator
 
-from jaxenc.errors import RequestError, SampleError
+from jaxenc.errors import RequestError, SampleError, UnitError
 from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources import classes, splits
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.formats import plain_source
@@ -20,6 +22,7 @@ _MAP_FOLDERS = dict.fromkeys(
     MASK_NAMES | {"annotations", "segmentations", "segmentationclass", "gtfine", "trimaps"}, "mask"
 ) | dict.fromkeys(("depth", "depths"), "depth")
 _ARCHIVES = ("webdataset", "zip")
+_ROWS_TO_FIND_A_SPLIT = 20_000
 
 
 def add_folders_of_tars(
@@ -69,7 +72,7 @@ def _values(samples: list[Sample], name: str) -> list[object]:
 
 
 def _splits_seen(inputs: list[Input], contents: Contents, wanted: str | None) -> set[str]:
-    seen = set()
+    seen = set(contents.archive_splits)
     for index, own in enumerate(splits.of_inputs(inputs, wanted)):
         inside = splits.found_in(contents.folders.get(index, ()), wanted)
         seen |= {own} if own and len(inside) < 2 else inside
@@ -85,6 +88,8 @@ def _of_splits(
     in_column = {value for value in _values(samples, "split") if isinstance(value, str)}
     if "split" in reading.names_used() or not any(map(splits.is_split_folder, in_column)):
         in_column = set()
+    elif not splits.are_several(in_column) and reading.limit is None:
+        in_column |= _splits_in_last_rows(reading, inputs, contents)
     has_effect = seen or any(unit.note("split") for unit in contents.units if in_paths)
     if wanted and not has_effect and not any(input.format == "tfds" for input in inputs):
         if not all(splits.is_same(name, wanted) for name in in_paths | in_column):
@@ -94,9 +99,15 @@ def _of_splits(
                 f"--where=\"split == '{wanted}'\", or give the pictures' folder as --input"
             )
         yield f"--input_split={wanted}: no folder or file is named after a split, so all is encoded"
-    if wanted is None and splits.are_several(seen | in_paths):
+    folders = [*map(Sample.folder, samples)] if not contents.folders and not seen else []
+    for index, own in contents.folders.items():
+        name = inputs[index].name if inputs[index].format == "folder" and len(inputs) > 1 else ""
+        folders += [posixpath.join(name, folder) for folder in own]
+    suspected = {split for split in map(splits.suspected, folders) if split}
+    merged = seen | in_paths | (suspected if splits.are_several(suspected) else set())
+    if wanted is None and splits.are_several(merged):
         yield (
-            f"the splits {splits.listed(seen | in_paths)} are merged into one dataset. "
+            f"the splits {splits.listed(merged)} are merged into one dataset. "
             "Give --input_split=NAME to encode one of them"
         )
     if splits.are_several(in_column):
@@ -104,6 +115,16 @@ def _of_splits(
             f"the field `split` holds {splits.listed(in_column)}, which are merged into one dataset. "
             "--input_split goes by names of files; give --where=\"split == 'train'\" to encode one"
         )
+
+
+def _splits_in_last_rows(reading: InputSettings, inputs: list[Input], contents: Contents) -> set[str]:
+    """The field `split` in the last unit. In a table that is sorted by it, the first rows all agree."""
+    reader = Reader(inputs, reading.context(classes=contents.classes, salvage=True))
+    last, found = dataclasses.replace(contents.units[-1], limit=_ROWS_TO_FIND_A_SPLIT), set[str]()
+    with contextlib.suppress(UnitError):  # The job reports it when it gets there.
+        for sample in reader.samples(len(contents.units) - 1, last, Tally()):
+            found.update(value for value in _values([sample], "split") if isinstance(value, str))
+    return found
 
 
 def _of_mask_folders(inputs: list[Input], contents: Contents) -> Iterator[str]:

@@ -17,6 +17,7 @@ from jaxenc.job.request import CallerCode, Request
 from jaxenc.job.settings import ConvertSettings
 from jaxenc.job.worker import Reporter, Worker
 from jaxenc.pipeline.meter import Failure, Meter
+from jaxenc.sources.base import Input
 from jaxenc.sources.joins.source import leftovers
 from jaxenc.storage import failures
 from jaxenc.storage.store import Store
@@ -39,7 +40,7 @@ def run_job(settings: ConvertSettings, reporter: Reporter, code: CallerCode | No
     with join(settings.hosts) as cluster:
         store = Store(settings.output)
         with failures.denial_is_a_request_error():
-            inputs = [code.rows] if code and code.rows else settings.reading.find_inputs(reporter.log)
+            inputs = [code.rows] if code and code.rows else _find_inputs(settings, store, reporter)
         if cluster.index == 0:
             output.require_usable(store)
         try:
@@ -48,6 +49,16 @@ def run_job(settings: ConvertSettings, reporter: Reporter, code: CallerCode | No
             ).to_the_end()
         finally:
             store.sweep()
+
+
+def _find_inputs(settings: ConvertSettings, store: Store, reporter: Reporter) -> list[Input]:
+    plan = None
+    with contextlib.suppress(RequestError, UnitError, OSError):  # Opening the output reports it.
+        plan = read_plan(store)
+    if plan and plan.is_from_release_1:
+        formats = list(dict.fromkeys(format for _, format in plan.inputs))
+        return settings.reading.find_inputs_as_release_1(formats, reporter.log)
+    return settings.reading.find_inputs(reporter.log)
 
 
 class _Run:

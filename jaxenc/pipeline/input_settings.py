@@ -85,8 +85,19 @@ class InputSettings:
 
     def find_inputs(self, log: Callable[[str], None]) -> list[Input]:
         with progress.reported(log, "finding the input's files"):
-            inputs = expand(self.input, self.input_format)
+            inputs = expand(self.input, self.input_format, log)
         return splits.choose(inputs, self.input_split, log) if self.input_split and inputs else inputs
+
+    def find_inputs_as_release_1(self, formats: Sequence[str], log: Callable[[str], None]) -> list[Input]:
+        """The inputs of a plan that release 1 made, with these `formats`. It chose a split only in TFDS."""
+        with progress.reported(log, "finding the input's files"):
+            inputs = expand(self.input, self.input_format, release_1_formats=formats)
+        if self.input_split and any(input.format != "tfds" for input in inputs):
+            log(
+                f"warning: release 1 began this job, and ignored --input_split={self.input_split}, so the "
+                "dataset holds all splits. For that split alone, choose another --output."
+            )
+        return inputs
 
     def other_splits(self, chosen: Sequence[Input]) -> list[Input]:
         """The inputs that `--input_split` left out."""

@@ -69,6 +69,8 @@ class Context:
     """`folder` or `shard`, where the user said what the label is."""
     listed_classes: tuple[str, ...] = ()
     """The names in `--classes`."""
+    labels_are_joined: bool = False
+    """While planning: whether `--join` gives the label, so that folders aren't taken for classes."""
     nested: bool = False
     """While planning: whether the tars are tars of tars."""
     few_inputs: bool = True

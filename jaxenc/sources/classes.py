@@ -86,6 +86,24 @@ def of_folder(folder: str) -> str | None:
     return next((name for name in reversed(names) if not splits.is_split_folder(name)), None)
 
 
+def among_classes(folders: Iterable[str]) -> set[str]:
+    """Those of the pictures' `folders` that `of_folder` would pass over, but whose siblings are classes.
+
+    Beside `voc/bus` and `voc/car`, they are `voc/train` and `voc/unknown`.
+    """
+    by_parent: dict[str, set[str]] = collections.defaultdict(set)
+    for folder in filter(None, folders):
+        by_parent[posixpath.dirname(folder)].add(posixpath.basename(folder))
+    found: set[str] = set()
+    for parent, names in by_parent.items():
+        like_splits = set(filter(splits.is_split_folder, names))
+        generic = set(filter(is_generic, names))
+        ordinary = [name for name in names - generic if not splits.suspected(name)]
+        if len(ordinary) > max(1, len(like_splits)):
+            found.update(posixpath.join(parent, name) for name in like_splits | generic)
+    return found
+
+
 def of_archive(name: str) -> str:
     """For `--labels=shard`: `n01` for `train/n01.tar`, and for the stored name of a URL or a pipe."""
     name = re.sub(r"#[0-9a-f]{8}$", "", posixpath.basename(name)).removeprefix("pipe:")
@@ -96,9 +114,13 @@ def is_generic(name: str) -> bool:
     return name.lower() in _NOT_A_CLASS
 
 
+def is_wordnet_id(name: str) -> bool:
+    return bool(_WORDNET_ID.fullmatch(name))
+
+
 def look_like_classes(names: Collection[str]) -> bool:
     """`cat` and `dog` do, as do WordNet's ids. `shard-000` and `shard-001`, or `train` and `val`, don't."""
-    if names and all(map(_WORDNET_ID.fullmatch, names)):
+    if names and all(map(is_wordnet_id, names)):
         return True
     words = {re.sub(r"[0-9a-f]{8,}|[\d\W_]", "", splits.without_split(name)).lower() for name in names}
     return len(words - {""} - _NOT_A_CLASS) > 1

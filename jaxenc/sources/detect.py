@@ -23,8 +23,12 @@ from jaxenc.storage.store import Store
 LOOSE = "loose"
 """Stands for the format of a picture or clip that is given by its own path."""
 
+LEFT_OUT = "left out"
+"""Stands for the format of a file that may be data, but lies among files of another format."""
+
 _BY_EXTENSION = {extension: name for name, format in FORMATS.items() for extension in format.extensions}
 _FILES_TO_JUDGE_A_FOLDER = 1000
+_PICTURES_OF_A_FRONT_PAGE = 10
 LAST_RESORTS = ("zip", "json", "txt")
 """Files of these kinds lie beside all sorts of data, so they count only where there is nothing else."""
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|requirements|state|dataset_\w+|\w*_stats)\.\w+", re.I)
@@ -152,6 +156,33 @@ def _among_files(folder: str, format: str | None) -> Iterator[Found]:
         yield from (Found(url, kind) for url in _arrow_files(chosen, files))
     else:
         yield from (Found(url, _json_kind(url) if kind == "json" and not format else kind) for url in chosen)
+        if not format:
+            yield from left_out(files, chosen)
+
+
+def left_out(urls: list[str], chosen: list[str]) -> Iterator[Found]:
+    """The other `urls` that may hold samples, and aren't what usually lies beside data like `chosen`."""
+    kinds = {kind_of(url) or LOOSE for url in chosen}
+    rivals = {"webdataset", "zip"}
+    if kinds & {"csv", "tsv", "jsonl", "json", "txt"}:  # Their paths may lead into a zip.
+        rivals.remove("zip")
+    if LOOSE not in kinds:
+        rivals |= {"parquet", "arrow", "csv", "tsv", "jsonl"}
+    if "webdataset" in kinds:
+        rivals.add(LOOSE)
+    stems = {_stem(url) for url in chosen}  # img2dataset leaves a table beside each tar.
+    others = [
+        url
+        for url in urls
+        if (kind := kind_of(url)) in rivals - kinds
+        and (kind in ("webdataset", "zip") or _stem(url) not in stems)
+    ]
+    is_front_page = sum(kind_of(url) == LOOSE for url in others) < _PICTURES_OF_A_FRONT_PAGE
+    return (Found(url, LEFT_OUT) for url in others if not (is_front_page and kind_of(url) == LOOSE))
+
+
+def _stem(url: str) -> str:
+    return re.sub(r"\.\w+(\.(gz|bz2|xz|zst))?$", "", url)
 
 
 def _are_metadata(tables: list[str]) -> bool:
@@ -205,7 +236,7 @@ def main_kind(urls: list[str]) -> tuple[str | None, list[str]]:
         if kind := kind_of(url):
             kinds[kind].append(url)
     rivals = [kind for kind in (LOOSE, "webdataset") if kind in kinds]
-    if rivals == [LOOSE] and len(kinds[LOOSE]) < 10:
+    if rivals == [LOOSE] and len(kinds[LOOSE]) < _PICTURES_OF_A_FRONT_PAGE:
         # A Hub repository: the data in parquet or Arrow files, and a picture or two for its front page.
         if not any(url.endswith(METADATA_FILES) or re.search(r"/\d+\.parquet$", url) for url in urls):
             rivals += [kind for kind in ("parquet", "arrow") if kind in kinds][:1]

@@ -65,8 +65,9 @@ class Folder(Source):
     def split(self, index: int) -> list[Unit]:
         counts, described = self._census
         whole = Unit(index)
-        if chosen := splits.filter_inside(self.context.split, self.input, counts):
+        if chosen := self.split_filter(counts):
             whole = whole.with_notes(split=chosen)
+        splits.report_left_out(chosen, counts, self.context.progress.log)
         taken = {folder: count for folder, count in counts.items() if splits.takes_folder(chosen, folder)}
         if not described and not self.context.labels:
             whole = self._with_classes(whole, taken)
@@ -81,6 +82,16 @@ class Folder(Source):
         ranges = zip([None, *cuts], [*cuts, None], pieces.items(), strict=False)
         return [Unit(index, start, stop, size=b - a, notes=whole.notes) for start, stop, (a, b) in ranges]
 
+    def archive_names(self) -> Iterable[str]:
+        return [self.input.name] if self.damage or self._census[0] else []
+
+    def split_filter(self, folders: Iterable[str] | None) -> dict[str, Any] | None:
+        return splits.filter_inside(self.context.split, self.input, folders)
+
+    def is_left_out(self, path: str, unit: Unit) -> bool:
+        """Whether a picture that the metadata lists belongs to another split than the one that is read."""
+        return not splits.takes_folder(unit.note("split"), path.rpartition("/")[0])
+
     def files_a_unit(self) -> int:
         return _FILES_A_UNIT
 
@@ -88,14 +99,18 @@ class Folder(Source):
         """The start of every path that says nothing of its class."""
         return ""
 
-    def _with_classes(self, unit: Unit, taken: dict[str, int]) -> Unit:
+    def _class_folders(self) -> tuple[str, set[str]]:
+        """The wrapping folder, and the folders in it that could be classes."""
         top = self.wrapping_folder(self._census[0])
-        own = classes.of_tree(f"{folder}/".removeprefix(top).rstrip("/") for folder in self._census[0])
+        return top, classes.of_tree(f"{folder}/".removeprefix(top).rstrip("/") for folder in self._census[0])
+
+    def _with_classes(self, unit: Unit, taken: dict[str, int]) -> Unit:
+        top, own = self._class_folders()
         names = own | classes.of_tree(self._in_other_splits)
         known = set(map(comparable, names))
         is_listed = bool(names) and known <= set(self.context.listed_classes)
         notes = {"labelled": True, "top": top} if top else {"labelled": True}
-        if self._is_from_img2dataset(own):
+        if self._is_from_img2dataset(own) or (self.context.labels_are_joined and not is_listed):
             return unit
         if len(names) < 2 and not is_listed:
             self.lone_class = (min(names), notes) if names else None
@@ -213,7 +228,7 @@ class Folder(Source):
             for row in rows or [{}]:
                 yield Sample(text.from_file_name(key), columns=row, notes=[*notes]), found
         for path in sorted(missing - seen):
-            if splits.takes_folder(unit.note("split"), path.rpartition("/")[0]):
+            if not self.is_left_out(path, unit):
                 problem = f"the metadata lists {path}, which isn't there"
                 yield Sample(os.path.splitext(path)[0], problem=problem), []
 

@@ -1,11 +1,12 @@
 """From `--input` to a list of files, folders and pipes, each with its format."""
 
+import contextlib
 import glob
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import braceexpand
 
@@ -13,19 +14,38 @@ from jaxenc import text
 from jaxenc.errors import RequestError
 from jaxenc.sources import detect
 from jaxenc.sources.base import Input
-from jaxenc.sources.detect import LOOSE, Found
+from jaxenc.sources.detect import LEFT_OUT, LOOSE, Found
 from jaxenc.sources.formats import FORMATS, NAMED_FORMATS
 from jaxenc.sources.grouping import is_hidden
 from jaxenc.sources.zip_file import ZipFile
 from jaxenc.storage import locations
 from jaxenc.storage.streams import Access
+from jaxenc.wording import counted
+
+_FORMATS_SINCE_RELEASE_1 = ("zip", "zips_with_metadata", "arrow", "json", "txt")
 
 
-def expand(specs: Sequence[str], format: str | None = None) -> list[Input]:
-    """Inputs in order: as listed, with globs and folders sorted. A missing file isn't yet an error."""
+def expand(
+    specs: Sequence[str],
+    format: str | None = None,
+    log: Callable[[str], None] = lambda line: None,
+    release_1_formats: Sequence[str] = (),
+) -> list[Input]:
+    """Inputs in order: as listed, with globs and folders sorted. A missing file isn't yet an error.
+
+    `release_1_formats` are those in the plan of a job that release 1 began.
+    """
     if format is not None and format not in NAMED_FORMATS:
         raise RequestError(f"--input_format={format}: choose from {', '.join(NAMED_FORMATS)}")
-    found = [item for spec in specs for item in _expand_one(spec, format)]
+    found = [item for spec in specs for item in _as_planned(spec, format, release_1_formats)]
+    taken = {item.url for item in found if item.format != LEFT_OUT}
+    if left := [item.url for item in found if item.url not in taken]:
+        names = ", ".join(text.from_file_name(posixpath.basename(url)) for url in left[:3])
+        log(
+            f"warning: leaving out {counted(len(left), 'file')} of another format than the rest, such as "
+            f"{names}. To encode one too, give it as an --input of its own; to add its fields, as --join"
+        )
+    found = [item for item in found if item.format != LEFT_OUT]
     paths = [url for url, kind, _ in found if locations.scheme(url) not in ("pipe", "http") and kind != LOOSE]
     shared = len(_common_folder(paths))
     inputs: list[Input] = []
@@ -57,6 +77,17 @@ def contents(input: Input, access: Access) -> str:
     if input.format == "zip" and any(map(detect.kind_of, names)):
         return f"{', '.join(names)}. Archives and tables inside a zip aren't opened, so unpack it first"
     return ", ".join(names) or "no samples"
+
+
+def _as_planned(spec: str, format: str | None, planned: Sequence[str]) -> list[Found]:
+    """Where detection now finds a format that release 1 didn't know, its plan's format stands."""
+    found = list(_expand_one(spec, format))
+    if not format and any(item.format in _FORMATS_SINCE_RELEASE_1 for item in found):
+        for known in sorted(planned, key=lambda name: not FORMATS[name].extensions):
+            with contextlib.suppress(RequestError):
+                again = list(_expand_one(spec, known))
+                return [item for item in again if detect.kind_of(item.url) == known] or again
+    return found
 
 
 def _expand_one(spec: str, format: str | None) -> Iterator[Found]:
@@ -103,6 +134,8 @@ def _matches(pattern: str, format: str | None) -> Iterator[Found]:
         elif not chosen or main in detect.LAST_RESORTS:
             chosen = [url for url in urls if locations.is_folder(url)] or chosen or urls
         chosen = sorted({*chosen, *folders})
+        if not format:
+            yield from detect.left_out(urls, chosen)
     for url in chosen:
         yield from detect.identify(url, format, url)
 

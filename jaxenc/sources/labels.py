@@ -20,11 +20,22 @@ def labelled(source: Source) -> Source:
     return _Labelled(source) if source.context.labels or source.context.listed_classes else source
 
 
-def folder_class(folder: str, input: Input) -> str | None:
+def folder_classes(folders: Iterable[str], input: Input) -> set[str]:
+    """For `--labels=folder`: the classes of an input whose pictures lie in `folders`."""
+    folders = set(folders)
+    kept = classes.among_classes(folders)
+    above = set(map(posixpath.dirname, kept)) - {""}  # As a class, it would claim the kept folders.
+    names = {classes.of_folder(_named(folder, input)) for folder in folders - kept - above}
+    return {name for name in names if name and not classes.is_generic(name)} | set(
+        map(posixpath.basename, kept)
+    )
+
+
+def _named(folder: str, input: Input) -> str:
     """The pictures at the top of an input that is a folder have that folder's name."""
     if not folder and input.format == "folder":
-        folder = text.from_file_name(posixpath.basename(input.url))
-    return classes.of_folder(folder)
+        return text.from_file_name(posixpath.basename(input.url))
+    return folder
 
 
 class _Labelled(Source):
@@ -67,7 +78,10 @@ class _Labelled(Source):
     def _by_place(self, sample: Sample) -> object:
         if self.context.labels == "shard":
             return self._number(classes.of_archive(sample.shard or self.input.name))
-        name = folder_class(sample.folder(), self.input)
+        folder = _named(sample.folder(), self.input)
+        name, own = classes.of_folder(folder), posixpath.basename(folder)
+        if comparable(name or "") not in self._labels and comparable(own) in self._labels:
+            name = own  # See `classes.among_classes`.
         if name is None or (classes.is_generic(name) and name not in self._labels):
             sample.notes.append(_NO_CLASS)
             return None

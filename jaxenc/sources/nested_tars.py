@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxenc.errors import StorageError, UnitError
-from jaxenc.sources import grouping, splits, tar, tar_groups, tar_pieces
+from jaxenc.sources import classes, grouping, splits, tar, tar_groups, tar_pieces
 from jaxenc.sources.base import Context, Unit
 from jaxenc.sources.ranges import Window, as_stream
+from jaxenc.sources.tables.table import is_damage
+from jaxenc.sources.tar_notes import METADATA_ADVICE
+from jaxenc.sources.tar_samples import first_picture, is_metadata
 from jaxenc.storage import streams
 from jaxenc.storage.ranges import Ranges
 
@@ -51,6 +54,24 @@ def archives(
             )
 
 
+def may_be_a_class(name: str, members: Iterable[tar.Member]) -> bool:
+    """False for a tar without pictures, such as a devkit. One that is named by a number isn't opened."""
+    stem = classes.of_archive(name)
+    if stem.isdigit() or classes.is_wordnet_id(stem):
+        return True
+    try:
+        return first_picture(members) is not None
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        return True  # It will have pictures once it is repaired.
+
+
+def _inner_members(member: tar.Member) -> Iterator[tar.Member]:
+    for _, inside in archives([member], opened=True):
+        yield from inside
+
+
 def part_of(unit: Unit, name: str) -> Unit | None:
     """`unit` as it applies to the inner tar `name`. None if that is named after another split."""
     chosen = unit.note("split")
@@ -63,7 +84,7 @@ def part_of(unit: Unit, name: str) -> Unit | None:
 def units(
     whole: Unit, file: Ranges | None, members: Callable[[], Iterator[tar.Member]], context: Context
 ) -> tuple[list[Unit], list[str]]:
-    """The units of an outer tar, and the names of its inner tars over all splits."""
+    """The units of an outer tar, and the names of its inner tars with pictures, over all splits."""
     found, names, has_more = [], [], False
     if file is None:
         context.progress.log(
@@ -74,10 +95,13 @@ def units(
         for member in members():
             if is_inner_tar(member):
                 context.progress.count += 1
-                names.append(member.name)
+                if may_be_a_class(member.name, _inner_members(member)):
+                    names.append(member.name)
                 if part := part_of(whole, member.name):
                     place = {"start": member.start, "offset": member.offset, "size": member.size}
                     found.append(part.with_notes(inner={"name": member.name} | place))
+            elif is_metadata(member) and not context.joins.join:
+                context.progress.log(f"warning: {member.name} is {METADATA_ADVICE}")
             elif parsed := grouping.parse_name(member.name):
                 has_more = has_more or parsed[1].is_media or tar.is_archive(member.name)
     except StorageError:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import posixpath
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from jaxenc.sources import classes, splits
 from jaxenc.sources.base import Context, Input, Source, Unit, comparable
 from jaxenc.sources.folder import Folder
 from jaxenc.sources.formats import plain_source, with_added_fields
-from jaxenc.sources.labels import folder_class
+from jaxenc.sources.joins.source import joined_classes
+from jaxenc.sources.labels import folder_classes
 from jaxenc.sources.tar_pieces import SAMPLES_A_PIECE
 from jaxenc.sources.webdataset import CannotDivide, WebDataset
+from jaxenc.sources.zips import ZipsWithMetadata
 from jaxenc.storage import locations
 from jaxenc.storage.redaction import redact
 from jaxenc.wording import counted
@@ -31,6 +34,8 @@ class Contents:
     classes: list[str] = dataclasses.field(default_factory=list)
     folders: dict[int, set[str]] = dataclasses.field(default_factory=dict)
     """The folders that hold pictures, for each input of which they are known."""
+    archive_splits: set[str] = dataclasses.field(default_factory=set)
+    """The splits that archives inside an input are named after."""
 
 
 def split_inputs(
@@ -39,6 +44,9 @@ def split_inputs(
     """`other_splits` gives the inputs that `--input_split` left out, whose classes are numbered too."""
     found, by_place, stated = Contents(), set[str](), dict[tuple[str, ...], Input]()
     expected, damage, lone = 0, None, dict[int, tuple[str, dict[str, Any]]]()
+    if context.joins.join:
+        context.progress.start("indexing the joined tables", "row")
+        context = dataclasses.replace(context, labels_are_joined=joined_classes(context) is not None)
     for index, input in enumerate(inputs):
         context.progress.start(f"looking through {input.name}")
         source = plain_source(input, context)
@@ -51,11 +59,17 @@ def split_inputs(
             if source.lone_class:
                 lone[index] = source.lone_class
         by_place |= _classes_by_place(source)
-        if whole.classes and not context.labels and not isinstance(source, Folder | WebDataset):
+        if isinstance(source, WebDataset | ZipsWithMetadata) and not source.damage:
+            found.archive_splits |= source.archive_splits()
+        are_by_place = source.classes and isinstance(source, Folder | WebDataset)
+        if whole.classes and not context.labels and not are_by_place:
             stated.setdefault(tuple(whole.classes), input)
         expected += sum(unit.size or 0 for unit in units)
         if limit is not None and expected >= 2 * limit and not context.labels:
             break  # Plenty: the rest of a huge dataset needn't be opened.
+    if context.labels == "folder":  # As from --input='voc/*', where each class is an input.
+        flat = [inputs[i] for i, own in found.folders.items() if "" in own and inputs[i].format == "folder"]
+        by_place.update(map(posixpath.basename, classes.among_classes(input.name for input in flat)))
     if (by_place or lone or context.labels) and not context.listed_classes:
         others = other_splits()
         theirs = _classes_of_other_splits(others, context)
@@ -89,8 +103,7 @@ def _classes_by_place(source: Source) -> set[str]:
         raise UnitError(
             f"{source.input.name}: {error}, so its classes can't be numbered. Repair it, or give --classes"
         ) from None
-    names = {folder_class(folder, source.input) for folder in folders}
-    return {name for name in names if name and not classes.is_generic(name)}
+    return folder_classes(folders, source.input)
 
 
 def _classes_of_other_splits(others: Sequence[Input], context: Context) -> set[str]:

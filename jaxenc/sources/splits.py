@@ -16,6 +16,7 @@ _DECORATED = re.compile(
     rf"(?:(?:seg|img|images)[-_])?({_WORD})[-_ ]?(?:\d{{4}}|set|data|images?|imgs)?", re.I
 )
 _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORD})(?:set)?(\d{{4}}(?!\d))?(?![a-z])", re.I)
+_PREFIXED = re.compile(rf"((?i:{_WORD}))(?![a-z])")
 _HUB_SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _HOLD_SPLITS = ("folder", "frames", "zip", "zips_with_metadata", "webdataset")
@@ -40,7 +41,7 @@ def is_same(found: str, wanted: str) -> bool:
 
 
 def _word(name: str) -> str | None:
-    found = _IN_A_NAME.search(name) or _DECORATED.fullmatch(name)
+    found = _IN_A_NAME.search(name) or _DECORATED.fullmatch(name) or _PREFIXED.match(name)
     return found and _SYNONYMS.get(found[1].lower(), found[1].lower())
 
 
@@ -51,6 +52,12 @@ def of_folder(folder: str, wanted: str | None = None) -> str | None:
     if wanted in names and not is_split_folder(wanted or ""):
         return wanted
     return next(filter(is_plain, names), None) or next(filter(is_split_folder, names), None)
+
+
+@functools.lru_cache(1024)
+def suspected(folder: str) -> str | None:
+    """As `of_folder`, but `test1`, `testA` and `val_256` count too. That is enough for a warning only."""
+    return of_folder(folder) or next(filter(_PREFIXED.match, folder.split("/")), None)
 
 
 def of_file(path: str, wanted: str | None = None) -> str | None:
@@ -161,3 +168,14 @@ def takes(note: dict[str, Any] | None, split: str | None) -> bool:
 
 def takes_folder(note: dict[str, Any] | None, folder: str) -> bool:
     return note is None or takes(note, of_folder(folder, note["name"]))
+
+
+def report_left_out(note: dict[str, Any] | None, folders: Iterable[str], log: Callable[[str], None]) -> None:
+    """Names the folders of pictures that `note` doesn't take. Those in no split may well be classes."""
+    if note is None:
+        return
+    wanted, left = note["name"], [folder for folder in folders if not takes_folder(note, folder)]
+    if others := found_in(left, wanted):
+        log(f"--input_split={wanted} leaves out {listed(others)}.")
+    if unsplit := [folder or "the top folder" for folder in left if not of_folder(folder, wanted)]:
+        log(f"warning: --input_split={wanted} leaves out the pictures in no split, in {listed(unsplit)}")

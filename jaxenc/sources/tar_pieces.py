@@ -26,6 +26,8 @@ _SAMPLES_A_BOOKMARK = 64
 GroupsFrom = Callable[[int], Iterator[Group]]
 """The tar's groups from a member's `start` on."""
 
+Wanted = Callable[[str, Files], bool]
+
 
 class _Bookmark(NamedTuple):
     position: int
@@ -45,7 +47,7 @@ class Listing(NamedTuple):
 
 
 def scan(
-    groups: Iterator[Group], samples: TarSamples, wanted: Callable[[str], bool], unit: Unit, context: Context
+    groups: Iterator[Group], samples: TarSamples, wanted: Wanted, unit: Unit, context: Context
 ) -> Listing:
     bookmarks, marks, total_bytes = [_Bookmark(0, 0, {})], array.array("Q"), 0
     stride = min(_SAMPLES_A_BOOKMARK, 1 + (context.shard_size or SAMPLES_A_PIECE) // 16)
@@ -58,7 +60,7 @@ def scan(
             bookmarks.append(_Bookmark(len(marks), start, samples.grouper.memory()))
         previous = start
 
-    found = (sample for sample in samples.of(groups, bookmark) if wanted(sample[0]))
+    found = (sample for sample in samples.of(groups, bookmark) if wanted(*sample))
     for key, files in itertools.islice(found, unit.limit):
         marks.append(_mark(key, files))
         total_bytes += sum(member.size for _, member in files)
@@ -93,12 +95,12 @@ def pieces(unit: Unit, listing: Listing, shard_size: int | None) -> list[Unit]:
 
 
 def read(
-    unit: Unit, groups_from: GroupsFrom, wanted: Callable[[str], bool], context: Context
+    unit: Unit, groups_from: GroupsFrom, wanted: Wanted, context: Context
 ) -> Iterator[tuple[str, Files]]:
     piece, marks = unit.note("piece"), array.array("Q")
     samples = TarSamples(context, is_stream=False, memory=piece.get("memory"))
     try:
-        found = (sample for sample in samples.of(groups_from(piece["from"])) if wanted(sample[0]))
+        found = (sample for sample in samples.of(groups_from(piece["from"])) if wanted(*sample))
         stop = None if unit.stop is None else piece["skip"] + unit.stop - unit.start
         for key, files in itertools.islice(found, piece["skip"], stop):
             marks.append(_mark(key, files))

@@ -1,5 +1,6 @@
 """From a tar's groups to its samples. Nothing is read but names, and the first bytes of unknown files."""
 
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,7 +9,8 @@ from jaxenc.sources import grouping, tar
 from jaxenc.sources.base import Context
 from jaxenc.sources.grouping import Files, Group
 from jaxenc.sources.sample import Sample, sniff
-from jaxenc.sources.tar_groups import Strays
+from jaxenc.sources.tar_groups import Strays, as_groups
+from jaxenc.sources.walk import METADATA_FILES
 
 INNER_ARCHIVE = (
     "it is an archive inside an archive. Those are opened only if they are tars, one level deep, and "
@@ -24,6 +26,8 @@ class TarSamples:
         self.grouper = grouping.Grouper(context.fields, loose=False, memory=memory)
         self.archives: list[str] = []
         """The inner archives that were passed over. They take no place among the samples."""
+        self.has_metadata = False
+        """Whether a Hub-style metadata file was among the members so far."""
         self._sidecars = context.sidecars
         self._strays = Strays() if is_stream else None
 
@@ -34,7 +38,10 @@ class TarSamples:
         for key, files in self.grouper.samples(sniffed, before_each):
             if self._strays:
                 self._strays.add(key, files)
-            if has_media(files) or self._lost_its_picture(key, files):
+            is_picture = has_media(files)
+            if not is_picture and any(is_metadata(member) for _, member in files):
+                self.has_metadata = True
+            if is_picture or self._lost_its_picture(key, files):
                 yield key, files
             else:
                 self.archives += [member.name for _, member in files if tar.is_archive(member.name)]
@@ -58,6 +65,16 @@ def _sniff(member: tar.Member) -> str | None:
 
 def has_media(files: Files) -> bool:
     return any(part.is_media for part, _ in files)
+
+
+def is_metadata(member: tar.Member) -> bool:
+    return posixpath.basename(member.name) in METADATA_FILES
+
+
+def first_picture(members: Iterable[tar.Member]) -> str | None:
+    """The stem of a tar's first picture or clip. Raises if the tar is damaged before that."""
+    groups = (grouping.with_sniffed_media(group, _sniff) for group in as_groups(members))
+    return next((group.stem for group in groups if has_media(group.files)), None)
 
 
 def load(key: str, files: Files) -> Sample:

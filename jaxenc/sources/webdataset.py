@@ -8,24 +8,22 @@ import contextlib
 import functools
 import itertools
 import posixpath
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format.notes import Note
-from jaxenc.sources import classes, nested_tars, splits, tar, tar_groups, tar_pieces
+from jaxenc.sources import classes, grouping, nested_tars, splits, tar, tar_groups, tar_pieces
 from jaxenc.sources.base import Source, Unit, comparable
 from jaxenc.sources.grouping import Files, Group
 from jaxenc.sources.ranges import OnDisk, ReadAhead, as_stream, open_ranges
 from jaxenc.sources.sample import Sample
+from jaxenc.sources.tables.table import is_damage
+from jaxenc.sources.tar_notes import Selection, one_behind
 from jaxenc.sources.tar_samples import INNER_ARCHIVE, TarSamples, has_media, load
 from jaxenc.storage import locations, streams
 from jaxenc.storage.ranges import Ranges
 
 _LARGEST_COPY = 1 << 30  # A remote inner tar up to this size is copied to disk, where it can be regrouped.
-_MERGED = Note(
-    "merged_splits",
-    "in another split's folder than the first samples of their tar; --input_split=NAME encodes one split",
-)
 
 
 class CannotDivide(Exception):
@@ -38,6 +36,9 @@ class WebDataset(Source):
     def split(self, index: int) -> list[Unit]:
         folders = self.folders_if_cheap() if self.context.split and not self.input.split else None
         chosen = splits.filter_inside(self.context.split, self.input, folders)
+        if chosen and chosen.get("unsplit_too") and (folders := self._folders_of_a_tree()) is not None:
+            chosen = splits.filter_inside(self.context.split, self.input, folders)
+        splits.report_left_out(chosen, folders or (), self.context.progress.log)
         unit = Unit(index, notes={"split": chosen} if chosen else None)
         if not self.context.nested:
             return [unit]
@@ -45,7 +46,10 @@ class WebDataset(Source):
         has_own = any(unit.note("outer") for unit in units) and not self.context.split
         self._archive_names = [*names, self.input.name] if has_own else names
         stems = {classes.of_archive(name) for name in names}
-        if not self.context.labels and (classes.look_like_classes(stems) or self._are_listed(stems)):
+        look_so = classes.look_like_classes(stems)
+        if self.context.labels_are_joined:
+            look_so = look_so and all(map(classes.is_wordnet_id, stems))
+        if not self.context.labels and (look_so or self._are_listed(stems)):
             self.classes = sorted(stems)
             return [unit.with_notes(labelled=True) for unit in units]
         return units
@@ -54,7 +58,32 @@ class WebDataset(Source):
         return bool(names) and set(self.context.listed_classes) >= set(map(comparable, names))
 
     def archive_names(self) -> Iterable[str]:
-        return self._archive_names if self.context.nested else [self.input.name]
+        if self.context.nested:
+            return self._archive_names
+        return [self.input.name] if nested_tars.may_be_a_class(self.input.name, self._members()) else []
+
+    def archive_splits(self) -> set[str]:
+        """The splits that its inner tars are named after, once `split` has run."""
+        names = self._archive_names if self.context.nested and not self.classes else ()
+        return {split for name in names if (split := splits.of_file(name, self.context.split))}
+
+    def _folders_of_a_tree(self) -> Iterable[str] | None:
+        """Lists a tar, even by a whole pass, if its first picture lies in a named folder."""
+        if self.context.nested or not self.context.few_inputs:
+            return None
+        try:
+            for member in self._members():
+                if nested_tars.is_inner_tar(member):
+                    return None
+                if (parsed := grouping.parse_name(member.name)) and parsed[1].is_media:
+                    if not any(map(str.isalpha, posixpath.dirname(parsed[0]))):
+                        return None
+                    break
+            return self._folders
+        except Exception as error:
+            if not is_damage(error):
+                raise
+            return None  # Reading it will report the damage.
 
     def folders(self) -> Iterable[str]:
         return self._folders
@@ -118,12 +147,15 @@ class WebDataset(Source):
             groups = self._groups_from(unit, file)(0)
             samples = TarSamples(self.context, is_stream=is_remote)
             groups = _without_links(groups) if is_remote else groups
-            listing = tar_pieces.scan(groups, samples, _wanted(unit), unit, self.context)
+            selection = Selection(unit, self.context)
+            listing = tar_pieces.scan(groups, samples, selection.takes, unit, self.context)
         except StorageError:
             raise
         except UnitError as error:
             raise CannotDivide(f"can't be listed: {error}") from None
-        return tar_pieces.pieces(unit, listing, self.context.shard_size)
+        pieces = tar_pieces.pieces(unit, listing, self.context.shard_size)
+        seen = selection.seen | ({"metadata": True} if samples.has_metadata else {})
+        return [piece.with_notes(seen=seen) for piece in pieces] if seen and len(pieces) > 1 else pieces
 
     def _groups_from(self, unit: Unit, file: Ranges) -> tar_pieces.GroupsFrom:
         if not unit.note("regrouped"):
@@ -160,9 +192,12 @@ class WebDataset(Source):
 
     def _piece(self, unit: Unit, inner: str | None) -> Iterator[Sample]:
         groups_from = lambda start: self._groups_from(unit, self._file_of(unit))(start)  # noqa: E731
-        found = tar_pieces.read(unit, groups_from, _wanted(unit), self.context)
+        selection = Selection(unit, self.context)
+        found = tar_pieces.read(unit, groups_from, selection.takes, self.context)
         for position, (key, files) in enumerate(found, unit.start):
-            yield self._sample(unit, inner, key, files, (unit.note("origin_unit"), position))
+            yield self._sample(
+                unit, inner, key, files, (unit.note("origin_unit"), position), selection.notes(key)
+            )
         for name in unit.note("piece").get("archives", ()):
             yield Sample(nested_tars.full_key(inner, name), problem=INNER_ARCHIVE)
 
@@ -214,14 +249,12 @@ class WebDataset(Source):
     def _whole(
         self, unit: Unit, inner: str | None, groups: Iterator[Group], *, is_stream: bool
     ) -> Iterator[Sample]:
-        samples, wanted, first_split = TarSamples(self.context, is_stream=is_stream), _wanted(unit), None
-        for key, files in samples.of(_own(unit, groups)):
-            if wanted(key) or (not has_media(files) and tar.is_archive(files[0][1].name)):
-                split = splits.of_folder(key.rpartition("/")[0])
-                first_split = first_split or split
-                is_other = split and first_split and splits.are_several((split, first_split))
-                notes = [_MERGED] if is_other else []
-                yield self._sample(unit, inner, key, files, None, notes)
+        samples, selection = TarSamples(self.context, is_stream=is_stream), Selection(unit, self.context)
+        taken = (sample for sample in samples.of(_own(unit, groups)) if selection.takes(*sample))
+        # While planning, a look ahead could cost a whole inner tar, and notes aren't wanted.
+        for key, files in taken if self.context.sidecars is None else one_behind(taken):
+            selection.seen["metadata"] = samples.has_metadata
+            yield self._sample(unit, inner, key, files, None, selection.notes(key))
         for name in samples.archives:  # Last, so that they move no sample's place, which seeds its crop.
             yield Sample(nested_tars.full_key(inner, name), problem=INNER_ARCHIVE)
 
@@ -248,11 +281,6 @@ class WebDataset(Source):
 def _is_compressed(file: Ranges) -> bool:
     stream = as_stream(file)
     return streams.decompressed(stream) is not stream
-
-
-def _wanted(unit: Unit) -> Callable[[str], bool]:
-    chosen = unit.note("split")
-    return lambda key: chosen is None or splits.takes_folder(chosen, key.rpartition("/")[0])
 
 
 def _own(unit: Unit, groups: Iterator[Group]) -> Iterator[Group]:

@@ -1,20 +1,22 @@
 """A zip is read as the folder that unpacking it would give: sorted, with its classes, splits and metadata."""
 
 import contextlib
+import functools
 import os
 import posixpath
 import tempfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxenc import text
 from jaxenc.errors import RequestError, SampleError, StorageError, UnitError, describe
 from jaxenc.sources import grouping, splits
-from jaxenc.sources.base import Source, Unit
+from jaxenc.sources.base import Source, Unit, comparable
 from jaxenc.sources.folder import Folder
 from jaxenc.sources.metadata import Metadata
 from jaxenc.sources.sample import MAX_MEMBER_BYTES, File, Sample
 from jaxenc.sources.trees import REMOTE_READERS, Entry, Tree, open_tree
-from jaxenc.sources.walk import METADATA_FILES
+from jaxenc.sources.walk import METADATA_FILES, Walk
 from jaxenc.sources.zip_file import Member, ZipFile
 from jaxenc.storage import locations
 
@@ -91,6 +93,14 @@ class _Unpacked(Tree):
             yield copy.name
 
 
+class _Layout(NamedTuple):
+    tree: _Unpacked
+    left_out: list[_Placed]
+    """The zips that `--input_split` rules out by their names."""
+    zip_splits: set[str]
+    """The splits that only a zip's name gives, since its members' paths don't."""
+
+
 class Zip(Folder):
     def open_tree(self) -> Tree:
         url, access = self.input.url, self.context.access
@@ -108,8 +118,32 @@ class Zip(Folder):
             raise
         except UnitError as error:  # It fails when it is read, and waits there to be repaired.
             self.damage = str(error)
-            chosen = splits.filter_inside(self.context.split, self.input, None)
-            return [Unit(index, notes={"split": chosen} if chosen else None)]
+            return [Unit(index, notes={"unseen": {"labels_are_joined": self.context.labels_are_joined}})]
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        if unit.note("unseen"):
+            try:
+                vars(self).pop("_census", None)
+                unit = self._with_late_classes(unit.with_notes(split=self.split_filter(self._census[0])))
+            except Exception:
+                self.forget()
+                raise
+        yield from super().read(unit)
+
+    def _with_late_classes(self, unit: Unit) -> Unit:
+        """Labels a zip that was damaged when the plan was made, if the plan's classes cover its own."""
+        top, own = self._class_folders()
+        if not own or self.context.labels or self._census[1] or self._is_from_img2dataset(own):
+            return unit
+        unknown = sorted(name for name in own if comparable(name) not in self.context.labels_by_name)
+        if not unknown:
+            return unit.with_notes(labelled=True, top=top)
+        if unit.note("unseen")["labels_are_joined"] or (len(own) < 2 and not self.context.classes):
+            return unit
+        raise RequestError(
+            f"it has the class folder {unknown[0]!r}, which the plan lacks, since the zip was damaged when "
+            "the job began. Start again with another --output; any --classes must list that class"
+        )
 
     def files_a_unit(self) -> int:
         tree = self._walk.tree
@@ -165,10 +199,41 @@ class ZipsWithMetadata(Zip):
             self.forget()
         yield from super().read(unit)
 
+    def forget(self) -> None:
+        super().forget()
+        vars(self).pop("_layout", None)
+
     def open_tree(self) -> Tree:
+        return self._layout.tree
+
+    def archive_splits(self) -> set[str]:
+        return self._layout.zip_splits
+
+    def split_filter(self, folders: Iterable[str] | None) -> dict[str, Any] | None:
+        wanted, named = self.context.split, self._layout.zip_splits
+        if wanted and any(splits.is_same(name, wanted) for name in named):
+            if others := [name for name in named if not splits.is_same(name, wanted)]:
+                self.context.progress.log(f"--input_split={wanted} leaves out {splits.listed(others)}.")
+            return {"name": wanted, "unsplit_too": True}
+        if wanted and named and not self._layout.tree.zips:
+            raise splits.no_such_split(wanted, named)
+        return super().split_filter(folders)
+
+    def is_left_out(self, path: str, unit: Unit) -> bool:
+        return super().is_left_out(path, unit) or any(
+            (name := placed.name_of(path)) and placed.archive.find(name) for placed in self._layout.left_out
+        )
+
+    def folders(self) -> Iterable[str]:
+        others = (path for path, _ in Walk(_Unpacked(self._layout.left_out)).groups())
+        return {*super().folders(), *(text.from_file_name(path.rpartition("/")[0]) for path in others)}
+
+    @functools.cached_property
+    def _layout(self) -> _Layout:
         tree, zips, tables = self._files()
+        wanted = self.context.split
         indexes: dict[str, Metadata] = {}
-        placed = []
+        found, named = list[tuple[_Placed, str | None]](), set[str]()
         for entry in zips:
             archive = ZipFile(locations.join(self.input.url, entry.path), self.context.access)
             above = [table for table in tables if entry.path.startswith(_folder_of(table.path))]
@@ -176,8 +241,16 @@ class ZipsWithMetadata(Zip):
             if table and table.path not in indexes:
                 with tree.as_url(table.path) as url:
                     indexes[table.path] = Metadata(url, table.path, self.context)
-            placed.append(_place(archive, entry.path, indexes[table.path] if table else None))
-        return _Unpacked(placed, tree, tables)
+            placed = _place(archive, entry.path, indexes[table.path] if table else None)
+            split = splits.of_file(entry.path, wanted)
+            if split and not _shows_a_split(placed, wanted):
+                named.add(split)
+            found.append((placed, split))
+        kept, left_out = list[_Placed](), list[_Placed]()
+        for placed, split in found:
+            is_kept = not wanted or not named or (split and splits.is_same(split, wanted))
+            (kept if is_kept else left_out).append(placed)
+        return _Layout(_Unpacked(kept, tree, tables), left_out, named)
 
     def wrapping_folder(self, folders: Iterable[str]) -> str:
         return ""
@@ -185,6 +258,12 @@ class ZipsWithMetadata(Zip):
 
 def _folder_of(path: str) -> str:
     return path[: path.rfind("/") + 1]
+
+
+def _shows_a_split(placed: _Placed, wanted: str | None) -> bool:
+    names = placed.archive.first_names(_NAMES_TO_PLACE_A_ZIP)
+    paths = (placed.at + name.removeprefix(placed.inside) for name in names)
+    return bool(splits.found_in(map(posixpath.dirname, paths), wanted))
 
 
 def _place(archive: ZipFile, path: str, metadata: Metadata | None) -> _Placed:

@@ -1,0 +1,213 @@
+"""Layouts that could give wrong labels, merged splits or missing samples without a word."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from archive_making import zip_bytes
+from making import column, png, serve, tar_bytes, write
+
+import jaxenc
+from jaxenc.pipeline.input_settings import InputSettings
+from jaxenc.sources import classes, planning
+from jaxenc.sources.base import Context, Input, Unit
+from jaxenc.sources.webdataset import WebDataset
+
+
+def tree(folders):
+    return {f"{folder}/{n}.png": png(n) for n, folder in enumerate(folders.split())}
+
+
+def stored(name):
+    return [record.get(name) for record in jaxenc.open_dataset("out")]
+
+
+def manifest():
+    return jaxenc.open_dataset("out").manifest
+
+
+@pytest.mark.parametrize("top", ["", "pets/"])
+def test_a_repaired_zip_gets_its_labels(pixels, top):
+    whole = zip_bytes(tree(f"{top}cat {top}dog"))
+    write({"a.zip": whole, "b.zip": whole[:-30], "c.txt": "dog\ncat\n"})
+    pixels("*.zip", "--classes=c.txt", exit=1)
+    write({"b.zip": whole})
+    pixels("*.zip", "--classes=c.txt")
+    assert stored("label") == [1, 0, 1, 0]
+
+
+def test_a_repaired_zip_gives_the_same_split_as_a_sound_one(pixels):
+    whole = zip_bytes(tree("test1 train"))
+    write({"a.zip": whole, "b.zip": whole[:-30]})
+    pixels("*.zip", "--input_split=train", exit=1)
+    write({"b.zip": whole})
+    pixels("*.zip", "--input_split=train")
+    assert stored("key") == ["train/1", "train/1"]
+
+
+def test_a_repaired_zip_with_classes_that_the_plan_lacks_is_refused(pixels):
+    whole = zip_bytes(tree("cat dog"))
+    write({"a.zip": zip_bytes({"a.png": png(0)}), "b.zip": whole[:-30]})
+    pixels("*.zip", exit=1)
+    write({"b.zip": whole})
+    assert "'cat', which the plan lacks" in pixels("*.zip", exit=1)
+
+
+@pytest.mark.parametrize("spec", ["d", "d/voc", "d/voc/*", "x.tar"])
+def test_train_and_unknown_are_classes_among_classes(pixels, spec):
+    files = tree("voc/bus voc/car voc/train voc/unknown")
+    write(files, "d")
+    write({"x.tar": tar_bytes(files)})
+    pixels(spec, "--labels=folder")
+    assert (stored("label"), manifest()["classes"]) == ([0, 1, 2, 3], ["bus", "car", "train", "unknown"])
+
+
+@pytest.mark.parametrize("folders", ["a/train a/val a/extra", "a/images a/boxes", "train test1 test2"])
+def test_splits_and_wrappers_stay_no_classes(folders):
+    assert not classes.among_classes(folders.split())
+
+
+def test_a_stream_gives_the_same_split_as_a_plain_tar(encode):
+    plain = tar_bytes(tree("test1 train val"))
+    write({"x.tar": plain, "x.tgz": gzip.compress(plain)})
+    with serve({"/x.tar": plain}) as server:
+        for spec in ("x.tar", "x.tgz", f"{server.url}/x.tar"):
+            assert column(encode(spec, "--input_split=train"), "key") == ["train/1"]
+
+
+def test_a_tar_that_is_not_listed_warns_of_unsplit_pictures(pixels, monkeypatch):
+    monkeypatch.setattr(planning, "FEW_TARS", 0)
+    write({"x.tar": tar_bytes(tree("train extra"))})
+    assert "also took its pictures that lie in no split" in pixels("x.tar", "--input_split=train")
+
+
+def test_the_pieces_of_a_remote_tar_count_merged_splits(pixels):
+    with serve({"/x.tar": tar_bytes(tree("train " * 70 + "val val"))}, ranges=True) as server:
+        pixels(f"{server.url}/x.tar", "--shard_size=36")
+    assert (len(manifest()["shards"]), manifest()["notes"]["merged_splits"]["count"]) == (2, 2)
+
+
+def test_inner_tars_that_are_splits_draw_a_warning(pixels):
+    write({"x.tar": tar_bytes({f"{name}.tar": tar_bytes({"a.png": png(0)}) for name in ("train", "test")})})
+    assert "the splits test, train are merged" in pixels("x.tar")
+
+
+def test_zips_whose_metadata_has_bare_names_keep_their_splits(pixels, encode, status):
+    write({"train.zip": zip_bytes({"a.png": png(0)}), "test.zip": zip_bytes({"b.png": png(1)})}, "d")
+    write({"d/metadata.csv": "file_name,text\na.png,one\nb.png,two\n"})
+    assert "only test, train" in pixels("d", "--input_split=val", exit=2)
+    assert column(encode("d", "--input_split=test"), "caption") == ["two"]
+    assert status()["skipped"] == 0
+    assert column(encode("d", "--input_split=train"), "caption") == ["one"]
+    assert "the splits test, train are merged" in pixels("d", "--output=both")
+
+
+@pytest.mark.parametrize(("spec", "other"), [("d", "test1"), ("d", "testA"), ("d/*", "val_256")])
+def test_a_sibling_that_starts_like_a_split_draws_a_warning(pixels, spec, other):
+    write(tree(f"train {other}"), "d")
+    assert f"the splits {', '.join(sorted(['train', other]))} are merged" in pixels(spec)
+
+
+def test_a_sorted_split_column_is_noticed(pixels):
+    write({"a.png": png(0), "x.csv": "path,split\n" + "a.png,train\n" * 70 + "a.png,test\n"})
+    assert "Pick them with --where" in pixels("x.csv", "--input_split=train", exit=2)
+    assert "the field `split` holds test, train" in pixels("x.csv")
+
+
+@pytest.mark.parametrize("spec", ["d", "d/*"])
+def test_data_of_another_format_is_not_left_out_in_silence(cli, spec):
+    write({"p1.tar": "large", "p1.parquet": "", "p1_stats.json": "", "cover.png": "", "p2.zip": ""}, "d")
+    said = []
+    assert [input.name for input in InputSettings(input=(spec,)).find_inputs(said.append)] == ["p1.tar"]
+    assert "leaving out 1 file of another format than the rest, such as p2.zip." in "".join(said)
+    said.clear()
+    InputSettings(input=(spec, "d/p2.zip")).find_inputs(said.append)
+    assert "warning" not in "".join(said)
+
+
+def test_folders_are_no_classes_where_a_join_gives_the_label(encode):
+    write(tree("part1 part2"), "d")
+    write({"n.csv": "file_name,label\n0.png,7\n", "w.csv": "file_name,label\n0.png,dog\n1.png,cat\n"})
+    write({"c.txt": "cat\ndog\n"})
+    assert [record.get("label") for record in encode("d", "--join=n.csv")] == [7, None]
+    assert not manifest().get("classes")
+    assert column(encode("d", "--join=w.csv", "--classes=c.txt"), "label") == [1, 0]
+
+
+def test_a_joined_parquet_gives_a_folder_its_class_names(pixels):
+    write(tree("part1 part2"), "d")
+    features = {"label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(
+        pa.table({"file_name": ["0.png", "1.png"], "label": [1, 0]}, metadata=metadata), "t.parquet"
+    )
+    pixels("d", "--join=t.parquet")
+    assert (stored("label"), manifest()["classes"]) == ([1, 0], ["dog", "cat"])
+
+
+@pytest.mark.parametrize("arguments", ["x.tar", "x.tgz", "d --labels=shard"])
+def test_a_tar_without_pictures_is_no_class(pixels, arguments):
+    inner = {f"{name}.tar": tar_bytes({"a.png": png(0)}) for name in ("ant", "fox")}
+    inner["devkit.tar"] = tar_bytes({"README": "words"})
+    write(inner, "d")
+    write({"x.tar": tar_bytes(inner), "x.tgz": gzip.compress(tar_bytes(inner))})
+    pixels(*arguments.split())
+    assert (stored("label"), manifest()["classes"]) == ([0, 1], ["ant", "fox"])
+
+
+@pytest.mark.parametrize("flags", [(), ("--shard_size=1",)])
+def test_a_metadata_file_at_the_end_of_a_tar_draws_a_warning(pixels, flags):
+    write({"x.tar": tar_bytes(tree("a a") | {"metadata.jsonl": '{"file_name": "a/0.png", "text": "x"}'})})
+    assert "extract it, and give it as --join" in pixels("x.tar", *flags)
+
+
+@pytest.mark.parametrize("spec", ["d", "x.tar"])
+def test_the_folders_that_a_split_leaves_out_are_named(pixels, spec):
+    write(files := tree("tractor train trout"), "d")
+    write({"x.tar": tar_bytes(files)})
+    assert "leaves out the pictures in no split, in tractor, trout" in pixels(spec, "--input_split=train")
+
+
+@pytest.mark.parametrize("sidecars", [None, frozenset(["zip"])])
+def test_pieces_and_the_whole_agree_on_an_archive_outside_the_split(tmp_path, sidecars):
+    write({"x.tar": tar_bytes({"extra.zip": "x"} | tree("val val val"))}, tmp_path)
+    input = Input(str(tmp_path / "x.tar"), "webdataset", "x.tar")
+    source = WebDataset(input, context := Context(shard_size=1, sidecars=sidecars))
+    whole = Unit(0, notes={"split": {"name": "val"}})
+    pieces = planning.divide([input], [whole], context)
+    in_pieces = [(sample.origin[1], sample.key) for piece in pieces for sample in source.read(piece)]
+    assert in_pieces == [(place, sample.key) for place, sample in enumerate(source.read(whole))]
+
+
+def test_a_job_of_release_1_that_ignored_its_split_resumes_with_all(pixels, monkeypatch):
+    Path("d").mkdir()
+    for split in ("test", "train"):
+        pq.write_table(pa.table({"image": [png(0)], "text": [split]}), f"d/{split}-00000-of-00001.parquet")
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxenc.sources.splits.choose", lambda inputs, wanted, log: inputs)
+        pixels("d", "--input_split=train", "--worker_index=0", "--worker_count=2")
+    (path,) = Path("out").glob("*/plan.json")
+    plan = json.loads(path.read_text())
+    known = ("format", "job", "model", "layout", "classes", "inputs", "units")
+    path.write_text(
+        json.dumps({key: it for key, it in plan.items() if key in known or key.endswith("version")})
+    )
+    assert "holds all splits" in pixels("d", "--input_split=train")
+    assert stored("caption") == ["test", "train"]
+
+
+@pytest.mark.parametrize(
+    ("files", "spec", "wanted"),
+    [
+        ({"a.png": "", "x.arrow": "large"}, "d", ("d", "folder")),
+        ({"x.zip": "", "metadata.csv": "file_name\n/a.png"}, "d", ("metadata.csv", "csv")),
+        ({"x.json": '{"image": "a.png"}'}, "d/x.json", ("x.json", "jsonl")),
+    ],
+)
+def test_a_job_of_release_1_keeps_the_format_that_it_detected(cli, files, spec, wanted):
+    write(files, "d")
+    (input,) = InputSettings(input=(spec,)).find_inputs_as_release_1([wanted[1]], print)
+    assert (input.name, input.format) == wanted
