@@ -165,6 +165,17 @@ def test_an_object_that_cannot_be_stored_is_refused():
         jaxenc.encode(rows(), "out", transform=lambda sample: sample | {"x": object()}, **PIXELS)
 
 
+def test_arrays_that_are_no_pixels_are_explained():
+    with pytest.raises(ValueError, match=r"pixels must be uint8 .* not float32"):
+        jaxenc.encode([{"image": np.zeros((40, 48, 3), np.float32)}], "out", **PIXELS)
+
+
+def test_word_labels_and_numbers_are_not_mixed_in_batches():
+    both = [jaxenc.encode([{"image": noise(0), "label": it}], f"out{it}", **PIXELS) for it in (1, "cat")]
+    with pytest.raises(ValueError, match="numbers and the other's words"):
+        jaxenc.training_batches(both, 1)
+
+
 def test_features_lie_beside_the_codes_in_every_bucket():
     weights = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
     embed = jax.tree_util.Partial(lambda w, images: images.mean((1, 2)) @ w, weights)

@@ -75,6 +75,13 @@ def _new_bar(total: int) -> Any:
     return tqdm(total=total, bar_format="{percentage:3.0f}%|{bar}| {desc}", leave=False, dynamic_ncols=True)
 
 
+def note_lines(report: dict[str, Any]) -> list[str]:
+    return [
+        f"{counted(note['count'], 'record')}, such as {note['first_key']}: {note['message'].rstrip('.')}."
+        for note in report.get("notes", {}).values()
+    ]
+
+
 def summary(outcome: "Outcome", output: str) -> list[str]:
     meter, counts = outcome.meter, outcome.summary
     tally = ", ".join(f"{counts[name]:,} {name}" for name in ("written", "filtered", "skipped"))
@@ -87,10 +94,7 @@ def summary(outcome: "Outcome", output: str) -> list[str]:
     if used := [bucket for bucket in counts.get("buckets", ()) if bucket["count"]]:
         listed = ", ".join(f"{b['size'][0]}x{b['size'][1]}: {b['count']:,}" for b in used)
         lines.append(f"Records in each bucket: {listed}.")
-    for note in counts.get("notes", {}).values():
-        lines.append(
-            f"{counted(note['count'], 'record')}, such as {note['first_key']}: {note['message'].rstrip('.')}."
-        )
+    lines += note_lines(counts)
     if outcome.complete:
         lines.append(f"Complete: {tally}, in {output}.")
     elif not outcome.remaining:
@@ -107,7 +111,7 @@ def summary(outcome: "Outcome", output: str) -> list[str]:
             "`jaxenc status --skipped` with this folder as --input lists the skipped samples and why."
         )
     if outcome.complete and not counts["written"]:
-        lines.append("warning: every sample was filtered out.")
+        lines.append("warning: every sample was filtered out, by --where or a transform that gave None.")
     return lines
 
 

@@ -91,6 +91,9 @@ def _meanings(dataset: Dataset, collate: Collate) -> dict[str, object]:
     if "label" in names and manifest["classes"]:
         message = "their labels name different classes; encode both with one --classes, or leave out label"
         meanings[message] = manifest["classes"]
+    if "label" in names:
+        message = "one's labels are numbers and the other's words; encode that with --classes"
+        meanings[message] = manifest["fields"]["label"]["type"] == "text"
     return meanings
 
 

@@ -208,6 +208,7 @@ def settle(samples: Sequence[Sample], images: tuple[str, ...], masks: tuple[str,
     )
 
 
-def members_seen(samples: Iterable[Sample]) -> str:
+def members_seen(samples: Sequence[Sample]) -> str:
     names = dict.fromkeys(name for sample in samples for name in (*sample.members, *sample.columns))
-    return ", ".join(list(names)[:50]) or "no members at all"
+    problems = (f"unusable samples ({sample.problem})" for sample in samples if sample.problem)
+    return ", ".join(list(names)[:50]) or next(problems, "no members at all")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +19,11 @@ from jaxenc.transforms.geometry import Draw, Geometry
 from jaxenc.transforms.layout import Slot
 
 _STILLS = Note("untimed_stills", "stills, on which --fps, --clips and --clip_times have no effect", False)
+
+
+_MISFIT = Note(
+    "misfit_masks", "a mask has another aspect ratio than its picture, so their crops may not line up"
+)
 
 
 class Decoded(NamedTuple):
@@ -166,6 +170,14 @@ class Cutter:
         seed = self.seed + (reels.number << 64)  # Each of a file's clips has its own draw.
         draw, geometry = Draw.of(seed, sample.origin or (0, 0)), None
         pictures, masks, bucket, recorded = [], [], 0, {}
+        picture_sizes: list[tuple[int, int]] = []
+
+        def cut_mask(mask: Image.Image) -> list[np.ndarray]:
+            assert geometry is not None
+            if not any(_are_alike(mask.size, size) for size in picture_sizes):
+                sample.notes.append(_MISFIT)
+            return geometry.cut(mask, draw, mask=True)
+
         for slot, frames, is_clip, is_mask, reduced in decoded:
             moments = []
             for frame in frames:
@@ -175,18 +187,17 @@ class Cutter:
                         bucket, geometry = self.geometry.for_picture(*size)
                         if geometry.record_geometry:
                             recorded = _geometry_fields(geometry, size, geometry.windows(extent, draw))
-                    moments.append(geometry.cut(frame, draw, extent=extent, mask=is_mask))
+                    moments.append(cut_mask(frame) if is_mask else geometry.cut(frame, draw, extent=extent))
                 except SampleError as error:
                     raise _blamed(slot, error) from None
             if is_mask and not moments:
-                assert geometry is not None
                 with _blaming(slot):
                     data: Any = slots.content(sample, slot)
-                    cut = functools.partial(geometry.cut, draw=draw, mask=True)
-                    moments.append(image.cut_mask(data, self.decoding, sample.notes, cut))
+                    moments.append(image.cut_mask(data, self.decoding, sample.notes, cut_mask))
             if is_mask:
                 masks.append((slot, *self._mask_field(moments[0])))
             else:
+                picture_sizes.append(size)
                 pictures.append(Cropped(slot, [list(view) for view in zip(*moments, strict=True)], is_clip))
         timing = None
         if self.clips.is_timed and (timing := reels.timing()) is None:
@@ -197,6 +208,12 @@ class Cutter:
         axes: tuple[str, ...] = (HEIGHT, WIDTH, CHANNEL)[: views[0].ndim]
         mask, axes = (np.stack(views), (VIEW, *axes)) if self.geometry.view_shape else (views[0], axes)
         return mask, Spec(mask.dtype.name, mask.shape, axes, "mask")
+
+
+def _are_alike(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether two sizes have one aspect ratio, but for the rounding of the smaller."""
+    (width, height), (wide, high) = sorted([one, other])
+    return abs(width * high - height * wide) <= max(wide, high)
 
 
 def _geometry_fields(

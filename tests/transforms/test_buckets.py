@@ -126,3 +126,11 @@ def test_adm_crops_to_the_bit(seed):
     top, left = ((side - 16) // 2 for side in whole.shape[:2])
     (crop,) = Geometry("16", crop="adm").cut(original, Draw(0, 0, False))
     np.testing.assert_array_equal(crop, whole[top : top + 16, left : left + 16])
+
+
+def test_a_mask_of_another_shape_than_its_picture_is_announced(pixels, cli):
+    masks = {"a": (50, 80), "b": (13, 20), "c": (50, 50)}
+    write({f"in/{key}.png": png(0, 50, 80) for key in masks})
+    write({f"in/{key}.mask.png": saved(np.zeros(size, np.uint8)) for key, size in masks.items()})
+    for said in (pixels("in"), cli("status", "--input=out").out):
+        assert "1 record, such as c: a mask has another aspect ratio" in said

@@ -27,9 +27,10 @@ class TextSettings:
 
     def __post_init__(self) -> None:
         require_at_least(2, text_length=self.text_length)
-        for name in ("text_model", "text_field"):
-            if getattr(self, name) == "":
-                raise RequestError(f"--{name} is empty.")
+        if self.text_field == "":
+            raise RequestError("--text_field is empty.")
+        if self.text_model == "":
+            raise RequestError("--text_model is empty. To do without a config's, set it to null there.")
         if self.text_model is None and (given := changed_from_default(self)):
             raise RequestError(f"--{next(iter(given))} has no effect without --text_model.")
 
