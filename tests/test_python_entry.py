@@ -176,6 +176,7 @@ def test_word_labels_and_numbers_are_not_mixed_in_batches():
         jaxenc.training_batches(both, 1)
 
 
+@pytest.mark.slow
 def test_features_lie_beside_the_codes_in_every_bucket():
     weights = np.linspace(0, 1, 12, dtype=np.float32).reshape(3, 4)
     embed = jax.tree_util.Partial(lambda w, images: images.mean((1, 2)) @ w, weights)

@@ -47,6 +47,7 @@ def example(module, capfd, tmp_path):
         ("photos", [], "caption"),
     ],
 )
+@pytest.mark.slow
 def test_the_loss_falls_and_a_grid_is_written(example, request, cli, tmp_path, name, arguments, condition):
     if name == "photos":
         cli("encode", f"--input={ROOT}/examples/photos", "--output=photos", "--model=tiny", "--resolution=32")

@@ -101,6 +101,7 @@ def test_a_job_compiles_once_and_stores_what_the_tokenizer_gives(encode, caplog)
     assert records[0]["image_codes"].dtype == np.uint16
 
 
+@pytest.mark.slow
 def test_loader_processes_give_the_shards_that_threads_do(pixels):
     from making import shard_bytes
 

@@ -58,6 +58,7 @@ def stalling_job(folder):
 
 
 @pytest.mark.parametrize("mesh", ["host", "pod"])
+@pytest.mark.slow
 def test_sigterm_to_one_host_stops_all_with_their_finished_shards_published(tmp_path, mesh, status):
     arguments = [*stalling_job(tmp_path), "--batch_size=2", f"--mesh={mesh}"]
     hosts = soak.start_hosts(2, arguments, tmp_path / "log")

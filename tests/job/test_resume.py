@@ -128,6 +128,7 @@ def test_a_shard_that_does_not_fit_is_never_published(job, cli, status):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_job_leaves_no_process_and_resumes(cli, stop):
     write_shards(4, 30)
     spec = "pipe:n={0..3}; test $n -lt 2 -o -e go || sleep 600; cat s-$n.tar"

@@ -98,6 +98,7 @@ def test_the_step_compiles_for_a_mesh_without_collectives(compile_tiny):
     assert report.split()[-2:] == ["collectives", "none"]
 
 
+@pytest.mark.slow
 def test_buckets_compile_one_step_each_or_else_the_extremes(compile_tiny):
     report = compile_tiny("--buckets=16x32,32x16").out
     assert "uint8 [16, 32, 3]" in report and "uint8 [32, 16, 3]" in report

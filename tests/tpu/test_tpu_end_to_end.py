@@ -80,6 +80,7 @@ def write_shard(path, pictures):
             archive.addfile(member, io.BytesIO(data.getvalue()))
 
 
+@pytest.mark.slow
 def test_a_preempted_job_resumes_on_a_new_slice_which_is_then_deleted(cloud, bucket, tmp_path, capsys):
     pictures = np.random.default_rng(0).integers(0, 256, (6, 30, 16, 16, 3), np.uint8)
     for index, shard in enumerate(pictures):

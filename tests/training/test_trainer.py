@@ -70,6 +70,7 @@ def finished(tmp_path_factory):
     return output, run(settings_for(output))
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_folder_is_a_model(finished):
     output, log = finished
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", log)]
@@ -81,6 +82,7 @@ def test_it_learns_and_its_folder_is_a_model(finished):
     assert sorted(os.listdir(output)) == ["checkpoints", "config.json", "model.safetensors", "training.json"]
 
 
+@pytest.mark.slow
 def test_stopped_twice_and_crashed_once_it_ends_with_the_same_bytes(finished, tmp_path, monkeypatch):
     def crash():
         raise OSError("No space left on device")
@@ -114,6 +116,7 @@ def test_a_moved_run_is_finished_and_a_changed_one_refused(finished, tmp_path):
     assert files_of(output) == before
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_model(finished, tmp_path):
     run(settings_for(tmp_path, model=str(finished[0]), steps=3, held_out=0, pixel_range="unit"))
     start, tuned = load_tokenizer(finished[0]), load_tokenizer(tmp_path)
