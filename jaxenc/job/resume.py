@@ -35,7 +35,8 @@ def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> li
         sizes = ((name, size, size_of(name)) for name, size in receipt.files(plan).items())
         return [name for name, size, found in sizes if found is None or size not in (None, found)]
 
-    lost, to_repair = [], []
+    lost: list[int] = []
+    to_repair: list[int] = []
     for unit, receipt in list(progress.finished.items()):
         if lacking(receipt, listed_size):
             # A listing may lag, and a checkpoint may hold an older receipt.

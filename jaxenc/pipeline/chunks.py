@@ -140,7 +140,7 @@ class _Gathered:
                 self._images += len(items)
         self._images += not slots
         self._record_bytes += len(record.data)
-        self._samples.append((Record(*record[:3], (), *record[4:]), slots))
+        self._samples.append((record._replace(tasks=()), slots))
 
     def take(self, end: UnitEnd | None = None) -> Chunk:
         items = {stack.key: stack.array[: stack.filled] for stack in self._stacks.values()}
