@@ -47,6 +47,11 @@ def _example() -> Any:
     return tf_example_pb2.Example
 
 
+def import_protobuf() -> None:
+    """Call it before starting threads. While TFDS loads, it replaces `import` for the whole process."""
+    _example()
+
+
 def to_json(value: Any) -> Json:
     return Json(json.dumps(value, ensure_ascii=False, default=_jsonable))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import grain
 
+from jaxenc.format.records import import_protobuf
 from jaxenc.pipeline.batching import Batcher
 from jaxenc.pipeline.chunks import Chunk, in_chunks
 from jaxenc.pipeline.meter import Meter
@@ -40,6 +41,7 @@ def load(work: Work) -> grain.IterDataset:
 
 
 def _chunks(units: Iterable[tuple[int, Unit]], work: Work) -> Iterable[Chunk]:
+    import_protobuf()
     samples = Reader(work.inputs, work.context).read(units)
     wanted = filter_samples(samples, work.maker)
     fetched = fetch_remote(wanted, work.maker)

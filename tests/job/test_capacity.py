@@ -75,3 +75,8 @@ def test_the_devices_are_logged_and_an_idle_accelerator_draws_a_warning(monkeypa
     assert "has a TPU, but JAX runs on the CPU" in list(devices.describe_devices())[1]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert "has a GPU" in list(devices.describe_devices())[1]
+
+
+@pytest.mark.slow
+def test_a_new_loader_process_with_many_threads_fails_no_unit(pixels, large_host):
+    assert "Complete: 800 written" in pixels(write_shards(2, 400), "--loader_workers=1")
