@@ -21,10 +21,10 @@ import tensorflow_datasets as tfds
 import jaxenc
 from jaxenc.format import records, shards
 from jaxenc.job import completion
+from jaxenc.job.fingerprint import Job
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress
 from jaxenc.job.receipts import Receipt
-from jaxenc.job.settings import Job
 from jaxenc.sources.base import Unit
 from jaxenc.storage.store import Store
 from jaxenc.transforms.layout import Layout
