@@ -32,6 +32,7 @@ from jaxenc.transforms.layout import Layout
 TARGET = 20_000
 BATCH = 256
 MODEL = {"kind": "vq", "stride": 16, "frame_shape": [16, 16], "view_shape": [], "scale": None, "shift": None}
+MODEL |= {"weights_hash": "made up", "pixel_range": "signed"}
 FIELDS = (
     '{"key": {"type": "text", "count": N}, "caption": {"type": "text", "count": N}, "image_codes": {"type": '
     '"tensor", "dtype": "uint16", "shape": [16, 16], "largest": [16, 16], "role": "codes", "count": N}}'
