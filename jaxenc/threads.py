@@ -1,7 +1,6 @@
 """Ordered, bounded, parallel maps."""
 
 import collections
-import itertools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -44,21 +43,6 @@ def ordered_map(
             raise failure
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """If `items` raises, the items before come first."""
-    remaining = iter(items)
-    while True:
-        some: list[T] = []
-        try:
-            some.extend(itertools.islice(remaining, size))
-        except Exception:
-            yield some
-            raise
-        if not some:
-            return
-        yield some
 
 
 def ordered_flat_map(

@@ -41,15 +41,6 @@ def cpu_device_count() -> int:
     return max(1, min(usable_cores(), host_memory() // 2 // _MEMORY_PER_CPU_DEVICE))
 
 
-def usable_devices(architecture: Architecture, height: int, width: int) -> list[Any]:
-    """This host's devices. CPU devices share its memory, so large images may get fewer of them."""
-    devices = jax.local_devices()
-    if devices[0].platform != "cpu":
-        return devices
-    each = working_bytes(architecture, height, width)
-    return devices[: max(1, host_memory() // 2 // each)]
-
-
 def working_bytes(architecture: Architecture, height: int, width: int, frames: int = 0) -> int:
     """What a CPU device needs for one still, or for a causal model's clip of `frames`."""
     return 4 * architecture.live_values(height, width, clip=frames > 0) + frames * height * width * 3

@@ -64,10 +64,6 @@ class Fields:
             arrays[name] = (np.dtype(dtype), sibling)
         return arrays
 
-    def encoded_name(self, picture: str, suffix: str) -> str:
-        name = f"{self.new_names.get(picture, picture)}_{suffix}"
-        return self.new_names.get(name, name)
-
     def is_kept(self, *names: str) -> bool:
         """`names` are what one field may be called: as it is recorded, and as its source has it."""
         aliases = {*names, *(self.new_names[name] for name in names if name in self.new_names)}
