@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
-from jaxenc.dataset.checks import checked_dataset, trusted_model
+from jaxenc.dataset.checks import trusted_model
 from jaxenc.dataset.slices import Records
 from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format import records, shards
 from jaxenc.format.index import ROW, key_hash, read_index
+from jaxenc.job.manifest_checks import checked_dataset
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 

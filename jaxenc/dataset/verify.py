@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxenc.dataset.checks import checked_dataset
 from jaxenc.errors import RequestError, StorageError, UnitError, describe
 from jaxenc.format import index, records, shards
 from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import receipts
 from jaxenc.job.completion import describe_dataset, tfds_agrees
 from jaxenc.job.constants import read_constants
+from jaxenc.job.manifest_checks import checked_dataset
 from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
 from jaxenc.machine import usable_cores

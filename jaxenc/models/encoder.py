@@ -89,6 +89,10 @@ class Encoder(Protocol):
         """Computed once for the dataset, and stored beside the shards."""
 
     @property
+    def reads_pictures(self) -> bool:
+        """If not, its items come from a sample's fields alone, and cutting has no say in them."""
+
+    @property
     def items_repeat(self) -> bool:
         """Whether equal items are common, as captions are, and worth computing only once."""
 

@@ -87,7 +87,7 @@ def still_spec(tokenizer: Tokenizer, size: tuple[int, int] | None = None) -> Spe
 
 class PictureEncoder:
     constants: Sequence[Task] = ()
-    items_repeat = False
+    reads_pictures, items_repeat = True, False
 
     def __init__(
         self,
