@@ -41,7 +41,7 @@ def training_batches(
     flat: bool = False,
     lengths: Mapping[str, int] | None = None,
     clip_start: Literal["first", "random"] | None = None,
-    scale: ArrayLike | None = None,
+    scale: ArrayLike | Literal["dataset"] | None = None,
     shift: ArrayLike | None = None,
     caption_dropout: float = 0.0,
 ) -> grain.IterDataset:
@@ -70,7 +70,8 @@ def training_batches(
             gives its start, and a longer clip see `clip_start`. By default the dataset's longest.
         clip_start: Where the frames of a clip that `lengths` cuts begin. By default `random`, but `first`
             for a causal model such as Wan, whose later latent frames are no clip on their own.
-        scale: With `shift`, replaces the model's own normalisation by `(z - shift) * scale`.
+        scale: With `shift`, replaces the model's own normalisation by `(z - shift) * scale`. `"dataset"`
+            gives each channel mean 0 and variance 1, by the dataset's `latent_statistics()`.
         caption_dropout: The probability that a record gets the empty caption's embeddings, for
             classifier-free guidance. `caption_dropped` says which did.
     """
@@ -84,6 +85,8 @@ def training_batches(
         raise RequestError(f"caption_dropout={caption_dropout}: a probability is from 0 to 1")
     if weights is not None:
         weights = checked_weights(weights, len(datasets))
+    if isinstance(scale, str) and scale.isalpha():
+        scale, shift = _own_normalization(datasets, scale, shift)
     form = BatchForm(
         fields=[fields] if isinstance(fields, str) else fields,
         flat=flat,
@@ -157,6 +160,22 @@ def _opened(given: Any) -> list[Dataset]:
         if not len(datasets[-1]):
             raise RequestError(f"the dataset holds no records: {datasets[-1]._store.url}")
     return datasets
+
+
+def _own_normalization(
+    datasets: list[Dataset], scale: str, shift: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray]:
+    if scale != "dataset":
+        raise RequestError(f"scale={scale!r}: give a number, one for each channel, or 'dataset'")
+    if shift is not None:
+        raise RequestError("scale='dataset' also sets the shift, so leave out shift=")
+    if len(datasets) > 1:
+        raise RequestError(
+            "scale='dataset' takes one dataset, since several must share a normalisation. "
+            "Take one's latent_statistics(), and pass shift=mean and scale=1 / std"
+        )
+    statistics = datasets[0].latent_statistics()
+    return 1 / statistics.std, statistics.mean
 
 
 def _split(batch_size: int, host_index: int | None, host_count: int | None, drop_remainder: bool) -> Split:

@@ -66,7 +66,8 @@ class Collate:
         self.normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
         if not self.normalization.is_known and self._with_role("moments"):
             raise RequestError(
-                f"the files of {self._model['name']} give no scale for latents; pass scale= (1.0 for none)"
+                f"the files of {self._model['name']} give no scale for latents; pass scale= (1.0 for none), "
+                "or scale='dataset' to normalise each channel by the dataset's own mean and deviation"
             )
 
     def _with_role(self, role: str) -> list[str]:

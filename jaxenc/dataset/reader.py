@@ -25,6 +25,7 @@ from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
 if TYPE_CHECKING:
+    from jaxenc.dataset.statistics import LatentStatistics
     from jaxenc.models.tokenizer import Tokenizer
 
 _INDEXED_RECORDS = 8_000_000  # An open shard holds its index in memory.
@@ -146,6 +147,18 @@ class Dataset:
                 raise OSError(f"{self._store.path(entry['file'])} is missing or damaged. {_VERIFY}")
             found[name] = np.load(io.BytesIO(data), allow_pickle=False)
         return found
+
+    def latent_statistics(
+        self, field: str | None = None, *, records: int | None = None
+    ) -> "LatentStatistics":
+        """Each channel's `mean` and `std` over the unscaled latents of one field, by default of all.
+
+        It reads a fixed sample of `records` records: by default up to 10,000, or about 1 GiB of large ones.
+        `records=len(dataset)` reads all. Every host and every copy of the dataset takes the same sample.
+        """
+        from jaxenc.dataset.statistics import latent_statistics
+
+        return latent_statistics(self, field, records)
 
     def tokenizer(
         self, model: str | os.PathLike[str] | None = None, *, config: str | None = None

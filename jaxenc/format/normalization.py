@@ -16,11 +16,20 @@ Array = Any
 """Of NumPy or JAX."""
 
 
-def sample(moments: Array, noise: Array) -> Array:
-    """Moments `[..., 2c]` of any float type and standard normal noise `[..., c]` -> float32 `z`."""
+LOG_VARIANCE_RANGE = (-30, 20)
+
+
+def mean_and_deviation(moments: Array) -> tuple[Array, Array]:
+    """Moments `[..., 2c]` of any float type -> two float32 `[..., c]`."""
     xp = moments.__array_namespace__()
     mean, log_variance = xp.split(moments.astype(np.float32), 2, axis=-1)
-    return mean + xp.exp(0.5 * xp.clip(log_variance, -30, 20)) * noise
+    return mean, xp.exp(0.5 * xp.clip(log_variance, *LOG_VARIANCE_RANGE))
+
+
+def sample(moments: Array, noise: Array) -> Array:
+    """Moments `[..., 2c]` of any float type and standard normal noise `[..., c]` -> float32 `z`."""
+    mean, deviation = mean_and_deviation(moments)
+    return mean + deviation * noise
 
 
 @dataclasses.dataclass(frozen=True)
