@@ -1,12 +1,14 @@
 """What `preview` found, in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxenc.cli import display
-from jaxenc.dataset.movie import DEFAULT_FPS
+from jaxenc.dataset.movie import DEFAULT_FPS, rate_of
 from jaxenc.dataset.preview import Preview
+from jaxenc.dataset.preview_quality import FieldQuality, decibels
 from jaxenc.dataset.preview_samples import FirstSamples
+from jaxenc.dataset.record_text import field_type
 from jaxenc.wording import byte_size, counted
 
 _CLEARLY_BETTER = 0.5  # dB. The wrong range costs `tiny` from 0.7 to 2.
@@ -30,13 +32,8 @@ def preview_lines(found: Preview, grid: str) -> Iterator[str]:
 def _fields(samples: FirstSamples) -> Iterator[str]:
     yield "Fields:"
     for name, field in samples.schema.fields.items():
-        kind = field["type"]
-        if kind == "tensor":
-            sides = zip(field["shape"], field["largest"], strict=True)
-            shape = ", ".join(f"up to {most}" if side is None else str(side) for side, most in sides)
-            kind = f"{field['dtype']} [{shape}]"
         share = f" (in {field['count']} of {samples.written})" if field["count"] != samples.written else ""
-        yield f"  {name}: {kind}{share}"
+        yield f"  {name}: {field_type(field)}{share}"
     sizes = samples.field_bytes.most_common()
     sizes.append(("overhead", samples.stored_bytes - samples.field_bytes.total()))
     shares = ", ".join(f"{name} {_percent(size / samples.stored_bytes)}" for name, size in sizes)
@@ -58,14 +55,13 @@ def _trouble(samples: FirstSamples) -> Iterator[str]:
 
 
 def _quality(found: Preview, grid: str) -> Iterator[str]:
-    model, (pictures, psnr, gain, codes_used, agreement) = found.tokenizer, found.quality
-    quality = "lossless" if math.isinf(psnr) else f"{psnr:.1f} dB"
-    tried = counted(pictures, "picture")
-    yield f"PSNR: {quality} on {tried}. {found.grid} shows originals beside their reconstructions."
+    model, (fields, gain, codes_used, agreement) = found.tokenizer, found.quality
+    yield f"PSNR: {_psnr(fields)}. {found.grid} shows originals beside their reconstructions."
     if found.grid != grid:
         yield "It is there because a picture in this folder would be encoded with the rest."
+    yield from filter(None, map(_levels, fields))
     if clip := found.samples.first_clip:
-        rate = f"{clip.fps:g}" if clip.fps else f"an assumed {DEFAULT_FPS:g}"
+        rate = f"{fps:g}" if (fps := rate_of(clip.values)) else f"an assumed {DEFAULT_FPS:g}"
         if found.movie:
             yield f"{found.movie} plays the first clip beside its reconstruction, at {rate} frames a second."
         else:
@@ -85,6 +81,29 @@ def _quality(found: Preview, grid: str) -> Iterator[str]:
         yield f"Precision: fast and exact agree on {agreement:.2%} of codes."
     elif agreement is not None:
         yield f"Precision: fast and exact moments agree to a relative error of {agreement:.1e}."
+
+
+def _psnr(fields: Sequence[FieldQuality]) -> str:
+    """The worst field leads, since a mean would hide it."""
+    worst, *others = fields
+    if not others or math.isinf(worst.psnr):
+        return f"{decibels(worst.psnr)} on {counted(sum(field.pictures for field in fields), 'picture')}"
+    rest = ", ".join(f"{field.name} {decibels(field.psnr)}" for field in others)
+    tried = counted(worst.pictures, "picture")
+    return f"{decibels(worst.psnr)} on {tried} of {worst.name}, the worst field ({rest})"
+
+
+def _levels(field: FieldQuality) -> str | None:
+    if field.levels is None or math.isinf(field.psnr):
+        return None
+    kept = counted(field.levels.kept, "level")
+    found = f"has 16-bit or float values, and is encoded as 8 bits, with as few as {kept}"
+    if not field.levels.is_deep:
+        found = f"uses only {kept} of 256"
+    return (
+        f"warning: {field.name} {found}, so its PSNR is against its own range. If it is a map or a mask, "
+        "name it in --mask_fields, which keeps its values."
+    )
 
 
 def _estimates(found: Preview) -> Iterator[str]:

@@ -2,34 +2,35 @@
 
 import dataclasses
 import itertools
-import re
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from jaxenc.dataset import movie, npy_codes, sheet
+from jaxenc.dataset import movie, npy_codes, sheet, tiles
 from jaxenc.dataset.checks import safe_names
+from jaxenc.dataset.decode_outputs import Folder, MovieFile
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
+from jaxenc.dataset.record_text import caption_field
 from jaxenc.errors import RequestError
-from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, TIME, specs_of
+from jaxenc.format.specs import TIME, Spec
 from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
 from jaxenc.options import option, require_at_least, required
 from jaxenc.storage import failures
-from jaxenc.storage.store import Store
 from jaxenc.transforms.geometry import parse_resolution
 from jaxenc.wording import counted
 
-_SHEET_PICTURES = 64
+_SHEET_PICTURES, _SHEET_FRAMES = 64, 8
 _LINE_PICTURES = 1000
-_IS_OURS = {"png": sheet.is_ours, "mp4": movie.is_ours}
+_FILE_ENDINGS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif", ".png", ".jpg", ".jpeg", ".webp")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeSettings:
     input: str = required("An encoded dataset, or a .npy file of codes.")
-    output: str | None = option(None, "A folder for the PNG or MP4 files.")
-    grid: str | None = option(None, "A PNG file for a sheet of the first 64 pictures.")
+    output: str | None = option(
+        None, "A folder for the PNG or MP4 files; or NAME.mp4, for one record's clip."
+    )
+    grid: str | None = option(None, "A PNG file for a sheet of the first records, up to about 64 pictures.")
     limit: int | None = option(None, "Decode only the first N records.")
     clip_format: Literal["png", "mp4"] = option("png", "Write a clip frame by frame, or as a playable file.")
     fps: float | None = option(None, "The MP4 files' frames a second. By default the record's own, or 16.")
@@ -46,18 +47,42 @@ class DecodeSettings:
             raise RequestError("`decode` needs --output, --grid or both")
         if self.clip_format == "mp4" and not self.output:
             raise RequestError("--clip_format=mp4 needs --output")
-        if self.fps is not None and (self.clip_format != "mp4" or not 0.01 <= self.fps <= 1000):
+        if self.file_ending not in (None, ".mp4"):
+            raise RequestError(
+                f"--output={self.output} looks like a file. Give a folder, or NAME.mp4 for one clip; "
+                "--grid=NAME.png writes one sheet"
+            )
+        if self.fps is not None and (not self.writes_movies or not 0.01 <= self.fps <= 1000):
             raise RequestError(f"--fps={self.fps:g}: it is for --clip_format=mp4, and from 0.01 to 1000")
+
+    @property
+    def file_ending(self) -> str | None:
+        """None if `output` is a folder, or will be."""
+        ending = os.path.splitext(self.output or "")[1].lower()
+        return ending if ending in _FILE_ENDINGS and not os.path.isdir(self.output or "") else None
+
+    @property
+    def writes_movies(self) -> bool:
+        return self.clip_format == "mp4" or self.file_ending == ".mp4"
 
 
 class Encoded(NamedTuple):
-    """One view of a still or a clip."""
+    """A record of a dataset, or of a .npy file."""
 
-    name: str
-    """Its file's, less the extension."""
-    codes: np.ndarray
-    is_clip: bool
-    fps: float | None
+    number: int
+    views: Sequence[tiles.View]
+    values: Mapping[str, Any] = {}
+    specs: Mapping[str, Spec] = {}
+
+
+class Source(NamedTuple):
+    tokenizer: Tokenizer
+    records: Iterator[Encoded]
+    total: int
+    """The records that `--limit` leaves."""
+    file_names: Mapping[str, str] = {}
+    """By field, its part in a file's name. It is empty if there is only one field."""
+    caption_field: str | None = None
 
 
 @dataclasses.dataclass
@@ -68,96 +93,69 @@ class Decoded:
     sizes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
 
 
-def decode(settings: DecodeSettings, log: Callable[[str], None]) -> Decoded:
-    if settings.clip_format == "mp4":
+def decode(
+    settings: DecodeSettings,
+    log: Callable[[str], None],
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> Decoded:
+    """`advance` is told how many records are done, and how many there are."""
+    if settings.writes_movies:
         movie.require_av()
     with failures.denial_is_a_request_error():
-        folder = _Folder(settings, log) if settings.output else None
+        output: Folder | MovieFile | None = None
+        if settings.output and settings.file_ending:
+            output = MovieFile(settings.output, settings.fps, log)
+        elif settings.output:
+            output = Folder(settings.output, settings.fps, log, as_movies=settings.writes_movies)
         grid = sheet.Sheet(settings.grid) if settings.grid else None
     is_array = settings.input.lower().endswith(".npy")
-    tokenizer, encoded = _from_array(settings, log) if is_array else _from_dataset(settings, log)
-    first: list[np.ndarray] = []
-    done = Decoded()
+    source = _from_array(settings, log) if is_array else _from_dataset(settings, log)
+    rows: list[sheet.Row] = []
+    done, room = Decoded(), _SHEET_PICTURES if grid else 0
     try:
-        for one in encoded:
-            decoder = tokenizer.decode_video if one.is_clip else tokenizer.decode
-            pixels = decoder(one.codes, mask_id=settings.mask_id, mask_as=settings.mask_as)
-            frames = pixels if one.is_clip else pixels[None]
-            first += map(np.copy, frames[: _SHEET_PICTURES - len(first)])
-            done.sizes.add(frames.shape[1:3])
-            if folder:
-                folder.write(one, frames)
-                done.movies, before = folder.movies, done.pictures
+        for record in source.records:
+            advance(record.number, source.total if output else min(source.total, _SHEET_PICTURES))
+            if isinstance(output, MovieFile):
+                _require_one_clip(settings, source, record)
+            shown, before = [], done.pictures
+            for view in record.views:
+                frames = view.decoded(source.tokenizer, mask_id=settings.mask_id, mask_as=settings.mask_as)
                 done.pictures += len(frames)
-                if before // _LINE_PICTURES < done.pictures // _LINE_PICTURES:
-                    log(f"{done.pictures:,} pictures so far.")
-            else:
-                done.pictures = len(first)
-                if len(first) == _SHEET_PICTURES:
-                    break
+                done.sizes.add(frames.shape[1:3])
+                if room > 0:
+                    shown += tiles.frame_tiles(view, frames, max(2, _SHEET_FRAMES // len(record.views)))
+                if output:
+                    name = _file_name(source, record, view)
+                    output.write(name, frames, view.is_clip, movie.rate_of(record.values))
+            if shown:
+                rows.append(_row(record, shown, source.caption_field))
+                room -= len(shown)
+            if before // _LINE_PICTURES < done.pictures // _LINE_PICTURES:
+                log(f"{done.pictures:,} pictures so far.")
+            if not output and room <= 0:
+                break
+        done.movies = output.finish() if output else 0
     finally:
-        if folder:
-            folder.store.sweep()
-    if not first:
+        if output:
+            output.store.sweep()
+    if not done.pictures:
         raise RequestError(f"{settings.input} holds no codes")
     if settings.clip_format == "mp4" and not done.movies:
         log("warning: --clip_format=mp4 had no effect: these are all stills.")
     if grid:
-        grid.save(first)
+        grid.save(rows)
     return done
 
 
-class _Folder:
-    """`--output`. Only files that an earlier `decode` wrote are replaced."""
-
-    def __init__(self, settings: DecodeSettings, log: Callable[[str], None]) -> None:
-        self.store, self._settings, self._log = Store(settings.output or ""), settings, log
-        self.movies, self._has_guessed = 0, False
-        self.store.require_writable()
-        names = sorted(name for name in self.store.names() if not name.startswith("."))
-        # A few are read now, so that someone's own folder is refused before any work.
-        strange = [name for name in names if name.rpartition(".")[2] not in _IS_OURS]
-        for name in (*strange, *names[:: 1 + len(names) // 100]):
-            self._require_ours(name)
-        self._earlier = set(names)
-
-    def write(self, encoded: Encoded, frames: np.ndarray) -> None:
-        if not encoded.is_clip:
-            self._put(f"{encoded.name}.png", sheet.png(frames[0]))
-        elif self._settings.clip_format == "png":
-            for number, frame in enumerate(frames):
-                self._put(f"{encoded.name}_frame{number:03d}.png", sheet.png(frame))
-        else:
-            fps = self._settings.fps or encoded.fps
-            if fps is None and not self._has_guessed:
-                self._has_guessed = True
-                self._log(f"The clips' rate isn't stored, so they play at --fps={movie.DEFAULT_FPS:g}.")
-            self._put(f"{encoded.name}.mp4", movie.mp4(frames, fps or movie.DEFAULT_FPS))
-            self.movies += 1
-
-    def _put(self, name: str, data: bytes) -> None:
-        if name in self._earlier:
-            self._require_ours(name)
-        self.store.write(name, data)
-
-    def _require_ours(self, name: str) -> None:
-        is_ours = _IS_OURS.get(name.rpartition(".")[2])
-        if is_ours is None or not is_ours(self.store.read(name) or b""):
-            raise RequestError(
-                f"{self.store.url} already holds other files ({name}); choose an empty or new --output"
-            )
+def _row(record: Encoded, pictures: list[tiles.Tile], caption: str | None) -> sheet.Row:
+    shown = [*pictures, *tiles.unencoded_tiles(record.values, record.specs)]
+    if len(shown) == 1:
+        shown = [shown[0]._replace(label="")]
+    title = f"{record.number}: {record.values['key']}" if record.values else str(record.number)
+    return sheet.Row(title, record.values[caption] if caption else None, shown)
 
 
-def _each_view(name: str, codes: np.ndarray, axes: tuple[str, ...], fps: float | None) -> Iterator[Encoded]:
-    outer = axes[: axes.index(TIME if TIME in axes else HEIGHT)]
-    for place in np.ndindex(codes.shape[: len(outer)]):
-        suffix = "".join(f"_{axis or 'axis'}{at:03d}" for axis, at in zip(outer, place, strict=True))
-        yield Encoded(name + suffix, codes[place], TIME in axes, fps)
-
-
-def _from_dataset(
-    settings: DecodeSettings, log: Callable[[str], None]
-) -> tuple[Tokenizer, Iterator[Encoded]]:
+def _from_dataset(settings: DecodeSettings, log: Callable[[str], None]) -> Source:
     dataset = open_dataset(settings.input, allow_unfinished=True)
     if not len(dataset):
         raise RequestError(f"{settings.input} holds no records")
@@ -169,24 +167,26 @@ def _from_dataset(
         settings.resolution and parse_resolution(settings.resolution) != size
     ):
         raise RequestError("a dataset knows its own --pixel_range and --resolution; they are for .npy files")
-    specs = {name: spec for name, spec in specs_of(dataset.manifest).items() if spec.role in PICTURE_ROLES}
-    stems = {name: re.sub("_(codes|moments)$", "", name) for name in specs}
-    stems = stems if len(set(stems.values())) == len(specs) else {name: name for name in specs}
+    fields = dataset.manifest["fields"]
+    stems = {name: tiles.picture_name(name) for name, field in fields.items() if field.get("role") == "codes"}
+    stems = stems if len(set(stems.values())) == len(stems) else {name: name for name in stems}
     parts = safe_names(stems.values())
 
     def each() -> Iterator[Encoded]:
         for number, record in enumerate(itertools.islice(dataset, settings.limit)):
-            for name, spec in specs.items():
-                if record[name] is not None:
-                    field = f"_{parts[stems[name]]}" if len(specs) > 1 else ""
-                    yield from _each_view(
-                        f"{number:06d}{field}", record[name], spec.axes, movie.rate_of(record)
-                    )
+            specs = tiles.specs_in(record, dataset.manifest)
+            yield Encoded(number, list(tiles.encoded_views(record, specs)), record, specs)
 
-    return dataset.tokenizer(settings.model, config=settings.model_config), each()
+    return Source(
+        dataset.tokenizer(settings.model, config=settings.model_config),
+        each(),
+        min(len(dataset), settings.limit or len(dataset)),
+        {name: parts[stem] for name, stem in stems.items() if len(stems) > 1},
+        caption_field(fields, dataset.manifest["job"].get("settings", {})),
+    )
 
 
-def _from_array(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[Tokenizer, Iterator[Encoded]]:
+def _from_array(settings: DecodeSettings, log: Callable[[str], None]) -> Source:
     if settings.model is None:
         raise RequestError("a .npy file doesn't say which model made it; give --model")
     codes = npy_codes.open_codes(settings.input)
@@ -196,5 +196,24 @@ def _from_array(settings: DecodeSettings, log: Callable[[str], None]) -> tuple[T
         log(f"Taking these for {counted(len(records), 'still')}. Clips are [records, t, h, w, c].")
     records = records[: settings.limit]
     npy_codes.require_valid(records, settings.input, tokenizer, settings.mask_id, settings.mask_as)
-    each = (_each_view(f"{number:06d}", record, axes, None) for number, record in enumerate(records))
-    return tokenizer, itertools.chain.from_iterable(each)
+    each = (Encoded(number, list(tiles.views_of("", record, axes))) for number, record in enumerate(records))
+    return Source(tokenizer, each, len(records))
+
+
+def _file_name(source: Source, record: Encoded, view: tiles.View) -> str:
+    """Less its extension."""
+    field = [source.file_names[view.field]] if source.file_names else []
+    return "_".join([f"{record.number:06d}", *field, *(f"{axis}{at:03d}" for axis, at in view.place)])
+
+
+def _require_one_clip(settings: DecodeSettings, source: Source, record: Encoded) -> None:
+    if not any(view.is_clip for view in record.views):
+        raise RequestError(
+            f"--output={settings.output} holds a clip, and record {record.number} is a still. Give a folder "
+            "as --output, or --grid=NAME.png for one sheet"
+        )
+    if source.total > 1:
+        raise RequestError(
+            f"--output={settings.output} holds one record's clip, and there are {source.total:,} records. "
+            "Add --limit=1, or give a folder as --output with --clip_format=mp4"
+        )

@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxenc.dataset import movie
-from jaxenc.dataset.preview_quality import Quality, Trial, quality_of
-from jaxenc.dataset.preview_samples import PICTURES, Clip, FirstSamples, Item, frame_count
+from jaxenc.dataset import preview_trials
+from jaxenc.dataset.preview_quality import Quality, quality_of
+from jaxenc.dataset.preview_samples import PICTURES, FirstSamples
+from jaxenc.dataset.record_text import caption_field
 from jaxenc.dataset.sheet import Sheet
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.job import capacity
@@ -31,7 +32,6 @@ from jaxenc.sources.base import Input
 from jaxenc.storage import locations
 
 _GRID = "preview.png"
-_MOST_SHAPES = 4  # Each is compiled.
 _COUNTING_SECONDS = 5
 _LONG_STEP_SECONDS = 2
 _SHARD_OVERHEAD, _LEAST_SHARD = 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
@@ -41,7 +41,7 @@ _SHARD_OVERHEAD, _LEAST_SHARD = 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
 class PreviewSettings(EncodeSettings):
     output: str = option("", "Ignored, so that encode's command line works here as it is.")
     grid: str = option(_GRID, "The PNG file for the originals beside their reconstructions.")
-    samples: int = option(8, "How many pictures to try.")
+    samples: int = option(8, "How many samples to try. Each view and frame counts as one.")
     clip_format: Literal["png", "mp4"] = option("png", "mp4 also writes the first clip, beside the --grid.")
 
     def __post_init__(self) -> None:
@@ -73,27 +73,31 @@ class Preview:
         return max(records + shards * _SHARD_OVERHEAD, shards * _LEAST_SHARD)
 
 
-def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
+def preview(
+    settings: PreviewSettings, log: Callable[[str], None], phase: Callable[[str], None] = lambda _: None
+) -> Preview:
+    phase("planning")
     inputs = settings.reading.find_inputs(log)
     grid = _outside(settings.grid, inputs)
     sheet = Sheet(grid, with_movie=settings.clip_format == "mp4")
+    phase("loading the model")
     request = Request.of(settings, inputs, log)
+    phase("planning")
     encoder, plan = request.encoders[PICTURES], request.make_plan(log)
     assert isinstance(encoder, PictureEncoder)
     tokenizer, work = encoder.tokenizer, request.work(plan, range(len(plan.units)))
     samples = FirstSamples(settings.samples, tokenizer.time_stride)
+    phase("reading")
     samples.read(work, is_filtered=bool(settings.reading.where), has_buckets=bool(plan.buckets))
     _require_usable(samples)
+    phase("compiling and encoding")
     steps = _TimedSteps(request)
-    trials = [
-        trial
-        for key, items in _chosen(samples, settings.samples).items()
-        for trial in _trials(tokenizer, items, steps.run(key, items))
-    ]
-    sheet.save([picture for trial in trials for picture in _pairs(trial, settings.samples)], together=2)
+    tried = preview_trials.try_samples(tokenizer, samples, settings.samples, steps.run)
+    caption = caption_field(samples.schema.fields, request.job.settings)
+    sheet.save([preview_trials.row_of(one, caption) for one in tried])
     movie_path = None
     if settings.clip_format == "mp4" and samples.first_clip:
-        movie_path = sheet.save_movie(_side_by_side(tokenizer, samples.first_clip, trials))
+        movie_path = sheet.save_movie(preview_trials.movie_of(tokenizer, samples.first_clip, tried))
     elif settings.clip_format == "mp4":
         log("warning: --clip_format=mp4 had no effect: the first samples are all stills.")
     device_seconds = steps.seconds_for(samples)
@@ -111,7 +115,7 @@ def preview(settings: PreviewSettings, log: Callable[[str], None]) -> Preview:
         movie_path,
         samples,
         plan.buckets,
-        quality_of(tokenizer, trials),
+        quality_of(tokenizer, [trial for one in tried for trial in one.trials]),
         input_rate=samples.images / input_seconds,
         device_rate=samples.images / device_seconds if device_seconds else None,
         inputs=_count_inputs(plan, work),
@@ -145,43 +149,6 @@ def _require_usable(samples: FirstSamples) -> None:
     raise RequestError(f"none of the first samples is usable: {counts}")
 
 
-def _chosen(samples: FirstSamples, wanted: int) -> dict[StepKey, list[Item]]:
-    """About `wanted` pictures, shared among the commonest shapes, the commonest first."""
-    keys = [key for key, _ in samples.item_counts.most_common() if key.encoder == PICTURES]
-    keys, chosen = keys[: min(_MOST_SHAPES, wanted)], {}
-    for left, key in reversed(list(enumerate(keys, 1))):  # What a rare shape lacks, the others make up.
-        items, share = samples.items[key], max(1, wanted // left)
-        count = -(-share // (items[0].frames or 1))
-        chosen[key] = items[:: max(1, len(items) // count)][:count]
-        wanted -= min(share, frame_count(chosen[key]))
-    return {key: chosen[key] for key in keys}
-
-
-def _trials(tokenizer: Tokenizer, items: list[Item], encoded: np.ndarray) -> list[Trial]:
-    if items[0].frames is None:
-        return [Trial.of(tokenizer, np.stack([item.array for item in items]), encoded, is_clip=False)]
-    trials = []
-    for item, codes in zip(items, encoded, strict=True):
-        frames = item.array[: item.frames]
-        stored = codes[: 1 + (len(frames) - 1) // tokenizer.time_stride]
-        trials.append(Trial.of(tokenizer, frames, stored, is_clip=True))
-    return trials
-
-
-def _pairs(trial: Trial, most: int) -> list[np.ndarray]:
-    """Each original, then its reconstruction. A long clip gives `most` frames, evenly spaced."""
-    shown = np.linspace(0, len(trial.originals) - 1, min(most, len(trial.originals))).round().astype(int)
-    return [pictures[number] for number in shown for pictures in (trial.originals, trial.rebuilt)]
-
-
-def _side_by_side(tokenizer: Tokenizer, clip: Clip, trials: list[Trial]) -> bytes:
-    done = (t.rebuilt for t in trials if t.is_clip and np.array_equal(t.originals, clip.frames))
-    rebuilt = next(done, None)
-    if rebuilt is None:
-        rebuilt = tokenizer.decode_video(tokenizer.encode_video(clip.frames))
-    return movie.mp4(np.concatenate([clip.frames, rebuilt], axis=2), clip.fps or movie.DEFAULT_FPS)
-
-
 class _TimedSteps:
     """Runs the job's own steps, and times them once they are warm."""
 
@@ -197,9 +164,9 @@ class _TimedSteps:
 
             self._devices, self.on_cpu = Devices(request.encoders), jax.default_backend() == "cpu"
 
-    def run(self, key: StepKey, items: list[Item]) -> np.ndarray:
+    def run(self, key: StepKey, arrays: np.ndarray) -> np.ndarray:
         """The step's first output for each item."""
-        encoder, arrays = self._encoders[key.encoder], np.stack([item.array for item in items])
+        encoder = self._encoders[key.encoder]
         if not encoder.runs_on_device:
             return arrays
         step = self._devices.step(key)
@@ -226,7 +193,7 @@ class _TimedSteps:
                 like = key if key in self._seconds else commonest.get(key.encoder, key)
                 commonest.setdefault(key.encoder, key)
                 if like not in self._seconds:
-                    self.run(like, samples.items[like][:1])
+                    self.run(like, samples.first_items[like])
                 total += count * self._seconds[like] * math.prod(key.item.shape) / math.prod(like.item.shape)
         return total
 

@@ -7,18 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxenc.dataset.preview_levels import Levels
 from jaxenc.errors import RequestError
 from jaxenc.models.tokenizer import Tokenizer
 
+_OTHER_SETTINGS_PICTURES = 8
+
 
 class Trial(NamedTuple):
-    """Stills of one size, or one clip of a causal model."""
+    """Stills or frames of one size, or one clip of a causal model."""
 
     originals: np.ndarray
     """`[frames, H, W, 3]`"""
     encoded: np.ndarray
     rebuilt: np.ndarray
     is_clip: bool
+    field: str = ""
+    levels: Levels | None = None
+    """Set where the error is judged by a narrower range than 0 to 255."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, originals: np.ndarray, encoded: np.ndarray, is_clip: bool) -> "Trial":
@@ -28,11 +34,27 @@ class Trial(NamedTuple):
     def encoded_by(self, tokenizer: Tokenizer) -> np.ndarray:
         return (tokenizer.encode_video if self.is_clip else tokenizer.encode)(self.originals)
 
+    def squared_error(self) -> float:
+        """The sum over all values, each as a share of the range."""
+        frames = zip(self.originals, self.rebuilt, strict=True)
+        error = float(sum(np.square(one - other.astype(np.float64)).sum() for one, other in frames))
+        if self.levels is None:
+            return error / 255**2
+        return error * self.levels.step**2 + self.levels.squared_error * self.originals.size
 
-class Quality(NamedTuple):
+
+class FieldQuality(NamedTuple):
+    name: str
     pictures: int
     """The stills and frames that went through the model."""
     psnr: float
+    levels: Levels | None
+    """The fewest, if the field has 16-bit or float pictures, or uses little of the 8-bit range."""
+
+
+class Quality(NamedTuple):
+    fields: list[FieldQuality]
+    """The worst first."""
     other_range_gain: float | None
     """In dB, with the other pixel range."""
     codes_used: tuple[int, int] | None
@@ -45,25 +67,49 @@ class Quality(NamedTuple):
 
 
 def quality_of(tokenizer: Tokenizer, trials: Sequence[Trial]) -> Quality:
-    """Other settings are tried on the first trial alone, since each shape is compiled anew."""
-    codes_used = None
+    """Other settings are tried on the first trial's shape alone, since each shape is compiled anew."""
+    codes_used, first = None, _like_the_first(trials)
     if tokenizer.role == "codes":
         codes = np.concatenate([trial.encoded.ravel() for trial in trials])
         codes_used = len(np.unique(codes)), len(codes)
+    fields = [_field_quality(name, trials) for name in dict.fromkeys(trial.field for trial in trials)]
     return Quality(
-        sum(len(trial.originals) for trial in trials),
-        psnr(trials),
-        _other_range_gain(tokenizer, trials[0]) if tokenizer.has_weights else None,
+        sorted(fields, key=lambda field: field.psnr),
+        _other_range_gain(tokenizer, first) if tokenizer.has_weights else None,
         codes_used,
-        _agreement(tokenizer, trials[0]) if tokenizer.has_weights else None,
+        _agreement(tokenizer, first) if tokenizer.has_weights else None,
     )
 
 
+def _field_quality(name: str, trials: Sequence[Trial]) -> FieldQuality:
+    own = [trial for trial in trials if trial.field == name]
+    levels = min((trial.levels for trial in own if trial.levels), key=lambda one: one.kept, default=None)
+    return FieldQuality(name, sum(len(trial.originals) for trial in own), psnr(own), levels)
+
+
+def _like_the_first(trials: Sequence[Trial]) -> Trial:
+    """The first trial, joined by other stills of its field and size."""
+    first = trials[0]
+    if first.is_clip:
+        return first
+    like = [
+        trial
+        for trial in trials
+        if not trial.is_clip
+        and (trial.field, trial.originals.shape[1:]) == (first.field, first.originals.shape[1:])
+    ]
+    arrays = zip(*((trial.originals, trial.encoded, trial.rebuilt) for trial in like), strict=True)
+    originals, encoded, rebuilt = (np.concatenate(parts)[:_OTHER_SETTINGS_PICTURES] for parts in arrays)
+    return Trial(originals, encoded, rebuilt, is_clip=False)
+
+
 def psnr(trials: Sequence[Trial]) -> float:
-    frames = (pair for trial in trials for pair in zip(trial.originals, trial.rebuilt, strict=True))
-    error = sum(np.square(original - rebuilt.astype(np.float64)).sum() for original, rebuilt in frames)
-    count = sum(trial.originals.size for trial in trials)
-    return 10 * math.log10(255**2 * count / error) if error else math.inf
+    error = sum(trial.squared_error() for trial in trials)
+    return 10 * math.log10(sum(trial.originals.size for trial in trials) / error) if error else math.inf
+
+
+def decibels(psnr: float) -> str:
+    return "lossless" if math.isinf(psnr) else f"{psnr:.1f} dB"
 
 
 def _other_range_gain(tokenizer: Tokenizer, trial: Trial) -> float | None:
@@ -71,11 +117,10 @@ def _other_range_gain(tokenizer: Tokenizer, trial: Trial) -> float | None:
         tokenizer, pixel_range="unit" if tokenizer.pixel_range == "signed" else "signed"
     )
     try:
-        return psnr([Trial.of(other, trial.originals, trial.encoded_by(other), trial.is_clip)]) - psnr(
-            [trial]
-        )
+        again = Trial.of(other, trial.originals, trial.encoded_by(other), trial.is_clip)
     except RequestError:  # It overflows there, so it is no better.
         return None
+    return psnr([again]) - psnr([trial])
 
 
 def _agreement(tokenizer: Tokenizer, trial: Trial) -> float:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenc.dataset import movie
+from jaxenc.dataset import preview_levels, tiles
+from jaxenc.dataset.preview_levels import Levels
 from jaxenc.format import records
 from jaxenc.format.notes import Note
-from jaxenc.format.specs import TIME, VIEW, stored_bytes
+from jaxenc.format.specs import TIME, VIEW, Spec, stored_bytes
 from jaxenc.pipeline.chunks import Chunk, Skip, Slot, StepKey
 from jaxenc.pipeline.read import UnitEnd
 from jaxenc.pipeline.record import Record
@@ -25,22 +26,49 @@ _BUCKET_SAMPLES, _BUCKET_SECONDS = 256, 10
 _RECORD_OVERHEAD = 90  # ArrayRecord's, in bytes.
 
 
-class Item(NamedTuple):
-    """What an encoder's step is given: a still, a frame, a caption, or a causal model's whole clip."""
+class Picture(NamedTuple):
+    """One view of a sample's still or clip."""
 
-    array: np.ndarray
-    frames: int | None = None
-    """Of a whole clip, those that aren't padding."""
-
-
-class Clip(NamedTuple):
+    field: str
+    view: int | None
+    key: StepKey
+    items: np.ndarray
+    """What the encoder's step is given: a still, some frames, or a causal model's whole padded clip."""
     frames: np.ndarray
-    fps: float | None
+    """`[frames, H, W, 3]`, without padding."""
+    is_clip: bool
+    levels: Levels | None
+
+    @property
+    def is_whole_clip(self) -> bool:
+        return self.items.ndim == 5
+
+
+class Sample(NamedTuple):
+    values: dict[str, Any]
+    """The record's fields, but for what the encoders add."""
+    masks: dict[str, Spec]
+    pictures: list[Picture]
+
+    @property
+    def cost(self) -> int:
+        """What it counts for towards `--samples`: the frames, in all views, of its largest picture."""
+        frames = collections.Counter[str]()
+        for picture in self.pictures:
+            frames[picture.field] += len(picture.frames)
+        return max(frames.values())
+
+
+class Kind(NamedTuple):
+    """Samples of one kind have the same pictures and masks, in the same shapes."""
+
+    pictures: tuple[tuple[str, StepKey], ...]
+    masks: tuple[str, ...]
 
 
 class FirstSamples:
     def __init__(self, wanted: int, time_stride: int) -> None:
-        """It keeps about `wanted` pictures of each shape."""
+        """It keeps about `wanted` pictures of each kind."""
         self._wanted, self._time_stride = wanted, time_stride
         self.written = self.filtered = self.images = self.stored_bytes = 0
         self.skips: list[Skip] = []
@@ -51,8 +79,11 @@ class FirstSamples:
         self.notes: dict[Note, list[str]] = {}
         """The keys of the records that have each."""
         self.item_counts = collections.Counter[StepKey]()
-        self.items: dict[StepKey, list[Item]] = {}
-        self.first_clip: Clip | None = None
+        self.first_items: dict[StepKey, np.ndarray] = {}
+        self.kind_counts = collections.Counter[Kind]()
+        self.kept: dict[Kind, list[Sample]] = {}
+        self.first_clip: Sample | None = None
+        self._cost = 0
         self.seconds = self.cpu_seconds = 0.0
         """Spent in the loader."""
 
@@ -68,10 +99,10 @@ class FirstSamples:
             for number, unit in work.units[:_MAX_UNITS]
         ]
         records.serialize({})  # Its import would be taken for the loader's time.
-        for chunk in self._timed(iter(load(work.only(units)))):
+        for chunk in self._timed(iter(load(preview_levels.measuring(work.only(units))))):
             self._add(chunk)
             is_counting = has_buckets and self.written < _BUCKET_SAMPLES and self.seconds < _BUCKET_SECONDS
-            if self.images >= self._wanted and not is_counting:
+            if self._cost >= self._wanted and not is_counting:
                 break
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
@@ -88,27 +119,39 @@ class FirstSamples:
         self.filtered += chunk.filtered
         if chunk.end and chunk.end.failure:
             self.failures.append(chunk.end)
-        enough = {key for key, items in self.items.items() if frame_count(items) >= self._wanted}
+        enough = {kind for kind, kept in self.kept.items() if cost_of(kept) >= self._wanted}
         taken = collections.Counter[StepKey]()
         for sample in chunk.samples:
             if isinstance(sample, Skip):
                 self.skips.append(sample)
                 continue
             record, slots = sample
-            values = records.parse(record.data, parse_json=False)
-            self._count(record, slots, values)
-            for slot in slots:
+            levels, notes = preview_levels.taken_from(record.notes)
+            self._count(record._replace(notes=notes), slots)
+            pictures: list[Picture] = []
+            for number, slot in enumerate(slots):
                 arrays = chunk.items[slot.key][taken[slot.key] : taken[slot.key] + slot.count]
                 taken[slot.key] += slot.count
-                items = list(map(Item, arrays))
+                self.first_items.setdefault(slot.key, arrays[:1])
                 if slot.key.encoder == PICTURES:
-                    items = self._pictures(slot, arrays, values)
-                    self.images += frame_count(items)
-                if slot.key not in enough:
-                    self.items.setdefault(slot.key, []).extend(items)
+                    pictures += self._views(slot, arrays, levels.get(number))
+            masks = {name: spec for name, spec in record.specs if spec.role == "mask"}
+            self._keep(Sample(records.parse(record.data), masks, pictures), enough)
         self.item_counts += taken
 
-    def _count(self, record: Record, slots: Sequence[Slot], values: dict[str, Any]) -> None:
+    def _keep(self, sample: Sample, enough: set[Kind]) -> None:
+        shapes = dict.fromkeys((picture.field, picture.key) for picture in sample.pictures)
+        kind = Kind(tuple(shapes), tuple(sample.masks))
+        self.kind_counts[kind] += 1
+        self.images += sum(len(picture.frames) for picture in sample.pictures)
+        self._cost += sample.cost
+        if kind not in enough:
+            self.kept.setdefault(kind, []).append(sample)
+        if self.first_clip is None and any(picture.is_clip for picture in sample.pictures):
+            self.first_clip = sample
+
+    def _count(self, record: Record, slots: Sequence[Slot]) -> None:
+        values = records.parse(record.data, parse_json=False)
         encoded = {name: stored_bytes(spec) for slot in slots for name, spec in slot.outputs}
         self.written += 1
         self.schema.add(record.signature, 1)
@@ -118,21 +161,17 @@ class FirstSamples:
         for note in dict.fromkeys(record.notes):
             self.notes.setdefault(note, []).append(record.key)
 
-    def _pictures(self, slot: Slot, arrays: np.ndarray, values: dict[str, Any]) -> list[Item]:
-        ((_, spec),) = slot.outputs
+    def _views(self, slot: Slot, arrays: np.ndarray, levels: Levels | None) -> Iterator[Picture]:
+        ((field, spec),) = slot.outputs
         sizes = dict(zip(spec.axes, spec.shape, strict=True))
-        if TIME not in sizes:
-            return list(map(Item, arrays))
-        frames = 1 + (sizes[TIME] - 1) * self._time_stride
-        views = arrays.reshape(sizes.get(VIEW, 1), -1, *arrays.shape[-3:])
-        if self.first_clip is None:
-            self.first_clip = Clip(views[0, :frames], movie.rate_of(values))
-        is_whole = len(arrays) < len(views) * frames
-        return [Item(array, frames if is_whole else None) for array in arrays]
+        count = 1 + (sizes.get(TIME, 1) - 1) * self._time_stride
+        for number, items in enumerate(np.split(arrays, sizes.get(VIEW, 1))):
+            frames, view = items.reshape(-1, *items.shape[-3:])[:count], number if VIEW in sizes else None
+            yield Picture(tiles.picture_name(field), view, slot.key, items, frames, TIME in sizes, levels)
 
 
-def frame_count(items: Sequence[Item]) -> int:
-    return sum(item.frames or 1 for item in items)
+def cost_of(samples: Sequence[Sample]) -> int:
+    return sum(sample.cost for sample in samples)
 
 
 def _size_of(value: Any) -> int:

@@ -8,11 +8,12 @@ import av
 import numpy as np
 import pytest
 from made_up import write_dataset
-from making import clip, noise, npy, png, write
+from making import clip, noise, npy, png, saved, tar_bytes, write
 from PIL import Image
+from sheets import place_of, rows_of
 
 import jaxenc
-from jaxenc.dataset import decode, movie, npy_codes, reader, sheet
+from jaxenc.dataset import decode, lettering, movie, npy_codes, reader, sheet, tiles
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +41,9 @@ def test_images_with_a_limit_and_a_grid(cli, images, tiny):
     cli("decode", f"--input={images}", "--output=png", "--limit=5", "--grid=new/grid.png")
     wanted = {f"{n:06d}": tiny.decode(jaxenc.open_dataset(images)[n]["image_codes"]) for n in range(5)}
     np.testing.assert_equal(pictures(), wanted)
-    grid = pictures("new")["grid"]
-    assert grid.shape == (2 * 36 - 4, 3 * 36 - 4, 3)
-    np.testing.assert_array_equal(grid[36:68, 36:68], wanted["000004"])
+    places = [place_of(picture, "new/grid.png") for picture in wanted.values()]
+    assert places == sorted(places)
+    assert rows_of("new/grid.png")[4] == ["4: 0004", "caption é 4", "image", "mask, from 0 to 15"]
 
 
 def test_clips_frame_by_frame(cli, clips, tiny, compiled_once):
@@ -92,14 +93,86 @@ def test_a_video_models_clip_is_decoded_whole_at_its_own_rate(cli, tmp_path, mon
 
 def test_a_sheet_shows_pictures_of_mixed_sizes_whole(tmp_path):
     sizes = np.random.default_rng(0).integers(1, 40, (30, 2)).repeat(2, axis=0)
-    sheet.Sheet(str(tmp_path / "s.png")).save(
-        [np.full((*size, 3), n, np.uint8) for n, size in enumerate(sizes)], together=2
-    )
-    found = pictures(tmp_path)["s"][..., 0]
-    assert np.bincount(found.ravel())[:60].tolist() == sizes.prod(1).tolist()
-    tops = [np.nonzero(found == n)[0].min() for n in range(60)]
+    drawn = [noise(n, *size) for n, size in enumerate(sizes + 3)]
+    rows = [
+        sheet.Row("key", None, [tiles.Tile(one, "") for one in drawn[n : n + 2]]) for n in range(0, 60, 2)
+    ]
+    sheet.Sheet(str(tmp_path / "s.png")).save(rows)
+    tops = [place_of(picture, tmp_path / "s.png")[0] for picture in drawn]
     assert tops[::2] == tops[1::2]
-    assert 0.5 < found.shape[0] / found.shape[1] < 2
+    width, height = Image.open(tmp_path / "s.png").size
+    assert 0.5 < height / width < 2
+
+
+def test_a_records_pictures_masks_and_maps_share_a_row(cli, pixels):
+    ids, depth = noise(3)[..., 0] // 64, np.linspace(2, 9, 256, dtype=np.float32).reshape(16, 16)
+    files = {"before.png": png(0), "after.png": png(1), "mask.png": saved(ids), "depth.npy": npy(depth)}
+    files |= {"flow.npy": npy(np.ones((16, 16, 2), np.float16)), "txt": "see https://me:pw@a.test/b?sig=1"}
+    write({"in/0.tar": tar_bytes({f"{key}.{name}": data for key in "klmn" for name, data in files.items()})})
+    pixels("in", "--mask_fields=depth,flow", "--rename=caption=words")
+    cli("decode", "--input=out", "--grid=s.png", "--limit=1")
+    ((title, caption, *labels),) = rows_of("s.png")
+    assert (title, caption) == ("0: k", "see https://a.test/b")
+    assert sorted(labels) == [
+        "after",
+        "before",
+        "depth, from 2 to 9",
+        "flow, from 1 to 1",
+        "mask, from 0 to 3",
+    ]
+    colours = np.array([tiles._colour_of(n) for n in range(4)], np.uint8)
+    greys = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(3, 2)
+    assert len({place_of(one, "s.png")[0] for one in (noise(0), noise(1), colours[ids], greys)}) == 1
+    assert len(np.unique(colours, axis=0)) == 4
+
+
+@pytest.mark.parametrize("has_fonts", [True, False])
+def test_any_caption_can_be_drawn(tmp_path, monkeypatch, has_fonts):
+    if not has_fonts:
+        monkeypatch.setattr(
+            lettering, "_font_with", lambda one: lettering._own_font() if one.isascii() else None
+        )
+        assert lettering.legible("猫\n\0") == "\\u732b \\x00"
+    captions = [
+        "猫が座っている",
+        "قطة кошка 🐈",
+        "a\0b\ud800\x1b",
+        "word " * 9999,
+        "x" * 9999,
+        {"a": [1]},
+        b"\xff",
+        0,
+    ]
+    rows = [sheet.Row(str(caption), caption, [tiles.Tile(noise(0), "画像")]) for caption in captions]
+    sheet.Sheet(str(tmp_path / "s.png")).save(rows)
+    assert rows_of(tmp_path / "s.png")[0] == ["猫が座っている", "猫が座っている", "画像"]
+    assert max(Image.open(tmp_path / "s.png").size) < 1000
+    lines = lettering.wrapped(captions[3], 200, 2)
+    assert len(lines) == 2 and lines[1].endswith("...") and max(map(lettering.width_of, lines)) <= 200
+
+
+def test_an_output_that_names_an_mp4_file_is_one(cli, pixels, views):
+    write({"in/a.mkv": clip([40, 120, 200]), "in/b.mkv": clip([9, 9, 9]), "mine.mp4": "mine"})
+    pixels("in", "--frames=3", "--views=mirror")
+    before = sorted(os.listdir())
+    causes = {
+        "--output=x.mp4": "Add --limit=1",
+        "--output=mine.mp4 --limit=1": "jaxenc didn't make it",
+        "--output=x.gif": "looks like a file",
+        "--output=x.png": "--grid=NAME.png",
+        f"--output=x.mp4 --input={views}": "is a still",
+    }
+    for flags, cause in causes.items():
+        assert cause in cli("decode", "--input=out", *flags.split(), exit=2).err
+    assert sorted(os.listdir()) == before
+    for _ in range(2):
+        assert (
+            "wrote 1 clip as MP4"
+            in cli("decode", "--input=out", "--output=x.mp4", "--limit=1", "--fps=5").err
+        )
+    frames, rate = played("x.mp4")
+    assert (frames.shape, rate) == ((3, 16, 32, 3), 5)
+    np.testing.assert_allclose(frames.mean((1, 2, 3)), [40, 120, 200], atol=3)
 
 
 def test_moments_and_latents(cli, moments):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from making import ROOT, captioned, clip, noise, npy, png, saved, tar_bytes, write, write_shards
 from PIL import Image, ImageCms
+from sheets import place_of, rows_of
 
 import jaxenc
 
@@ -24,9 +25,10 @@ def test_the_report_and_the_sheet_hold_the_real_figures(cli, encode):
     tiny = jaxenc.load_tokenizer("tiny")
     codes = tiny.encode(originals)
     rebuilt = tiny.decode(codes)
-    sheet = np.asarray(Image.open("preview.png"))
-    np.testing.assert_array_equal(sheet[68:, :64], originals[2])
-    np.testing.assert_array_equal(sheet[68:, 68:132], rebuilt[2])
+    assert place_of(originals[2], "preview.png")[0] == place_of(rebuilt[2], "preview.png")[0]
+    own = 10 * np.log10(255**2 / np.mean((originals[2] / 1.0 - rebuilt[2]) ** 2))
+    caption = (PHOTOS / "coffee.txt").read_text().strip()
+    assert rows_of("preview.png")[2] == ["coffee", caption, "image", f"PSNR {own:.1f} dB"]
     psnr = 10 * np.log10(255**2 / np.mean((originals / 1.0 - rebuilt) ** 2))
     assert f"PSNR: {psnr:.1f} dB on 4 pictures" in said
     assert f"{len(np.unique(codes))} of 1,024 codes, in 256 tokens" in said
@@ -88,7 +90,7 @@ def test_the_sheet_never_joins_the_input(cli, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temporary")))
     write(captioned(range(2)))
     said = cli(*PIXELS, "--input=.").out
-    assert Image.open(re.search(r"(\S+preview.png) shows", said)[1]).size == (36, 36)
+    assert len(rows_of(re.search(r"(\S+preview.png) shows", said)[1])) == 2
     assert "inside the input" in cli(*PIXELS, "--input=.", "--grid=new/sheet.png", exit=2).err
     assert len(os.listdir()) == 4
 
@@ -126,3 +128,63 @@ def test_the_first_clip_is_written_as_a_playable_file(cli):
     assert frames.shape == (3, 16, 32, 3)
     np.testing.assert_allclose(frames.mean((1, 2, 3)), [40, 120, 200], atol=3)
     assert "mine.mp4 exists" in cli(*flags, "--grid=mine.png", exit=2).err
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+def write_samples(members):
+    write({"in/0.tar": tar_bytes({f"{n}.{name}": data for n in range(4) for name, data in members.items()})})
+
+
+@pytest.mark.slow
+def test_the_worst_picture_of_a_sample_leads(cli):
+    """At this size a photograph comes back fairly well. Noise doesn't, nor do class ids, though dark."""
+    cat, ids = (PHOTOS / "cat.jpg").read_bytes(), saved(noise(0, 64, 64)[..., 0] // 64)
+    write_samples({"a.jpg": cat, "b.png": png(0, 64, 64), "parts.png": ids})
+    said = cli("preview", "--input=in", "--model=tiny", "--resolution=64", "--samples=1").out
+    found = re.search(r"PSNR: (\S+) dB on 1 picture of parts, the worst field \(b (\S+) dB, a (\S+) dB", said)
+    assert float(found[1]) < float(found[2]) < 14 < 20 < float(found[3])
+    assert "warning: parts uses only 4 levels of 256" in said
+    (row,) = rows_of("preview.png")
+    assert row[2::2] == ["a", "b", "parts"]
+    assert row[3::2] == [f"PSNR {found[n]} dB" for n in (3, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "levels", "correlation"),
+    [
+        (
+            "png",
+            (RAMP * 4).astype(np.uint16),
+            "5 levels",
+            np.corrcoef(RAMP.flat, np.rint(RAMP / 64.25).flat)[0, 1],
+        ),
+        ("tiff", (RAMP * 10 + 300).astype(np.float32), "1 level", 0),  # All white.
+    ],
+)
+def test_a_depth_map_taken_for_a_picture_is_judged_by_its_range(cli, name, depth, levels, correlation):
+    write_samples({"png": png(0), f"depth.{name}": saved(depth, name)})
+    said = cli(*PIXELS, "--input=in").out
+    found = re.search(r"PSNR: (\S+) dB on 4 pictures of depth, the worst field \(image lossless\)", said)
+    unexplained = np.var(RAMP / 255) * (1 - correlation**2)
+    assert float(found[1]) == pytest.approx(-10 * np.log10(unexplained), abs=0.06)
+    assert re.search(rf"warning: depth has 16-bit or float .* {levels},.*--mask_fields", said)
+    assert "preview_levels" not in said and "[0, " not in said
+    said = cli(*PIXELS, "--input=in", "--mask_fields=depth").out
+    assert "PSNR: lossless on 4 pictures" in said and "warning" not in said
+    assert rows_of("preview.png")[0][-1] == f"depth, from {depth.min():g} to {depth.max():g}"
+
+
+def test_views_clips_and_a_rare_mask_are_all_on_the_sheet(cli):
+    write(captioned(range(20)) | {"0013.mask.png": saved(noise(0)[..., 0] // 128)}, "in")
+    write({"in/0020.mkv": clip([noise(n, 32, 32) for n in range(9)])})
+    cli(*PIXELS, "--input=in", "--views=mirror", "--frames=9", "--samples=6")
+    rows = {
+        key: [label for label in labels if "PSNR" not in label] for key, _, *labels in rows_of("preview.png")
+    }
+    assert rows["0013"] == [
+        *(f"image, view {n}" for n in range(2)),
+        *(f"mask, view {n}, from 0 to 1" for n in range(2)),
+    ]
+    assert rows["0020"] == [f"video, view {view}, frame {frame}" for view in (0, 1) for frame in (0, 8)]

@@ -1,0 +1,117 @@
+"""A record's values as text for people to read, in a terminal, on a sheet or in a report."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxenc.format.records import to_json
+from jaxenc.sources.sample import CAPTION_NAMES
+from jaxenc.storage.redaction import redact, without_secrets
+from jaxenc.wording import byte_size, counted
+
+_LISTED_VALUES = 20
+_TEXT_BYTES = 1 << 16
+
+
+def without_credentials(text: str) -> str:
+    """Less the logins and queries of the URLs in it. All other text stays as it is."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"^(\w+://)[^/]*@", r"\1", text)  # In a URL that stands alone, a login may hold spaces.
+    return re.sub(r"://\S+", lambda url: without_secrets(redact(url[0])), text)
+
+
+def shareable(value: Any) -> Any:
+    """A value `without_credentials`, inside JSON too."""
+    value = readable(value)
+    if isinstance(value, str):
+        return without_credentials(value.replace("\\/", "/") if ":\\/\\/" in value else value)
+    if isinstance(value, dict):
+        return {shareable(name): shareable(item) for name, item in value.items()}
+    return [shareable(item) for item in value] if isinstance(value, list) else value
+
+
+def readable(value: Any) -> Any:
+    """Bytes that hold a short text or JSON, as `convert` stores a sample's files, become that."""
+    if not isinstance(value, bytes) or len(value) > _TEXT_BYTES or b"\0" in value:
+        return value
+    try:
+        text = value.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        return value
+    try:
+        return json.loads(text) if text.startswith(("{", "[")) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def described(value: Any) -> str:
+    """Text as it is, and a large array by its type, shape and range."""
+    value = readable(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return f"binary, {byte_size(len(value))}"
+    if not isinstance(value, np.ndarray):
+        return to_json(value).text
+    kind = f"{value.dtype} {list(value.shape)}"
+    if value.dtype.kind == "c":
+        return kind
+    if value.size <= _LISTED_VALUES:
+        return f"{kind}: {' '.join(np.array2string(value, precision=4, separator=', ').split())}"
+    return f"{kind}, {value_range(value)}"
+
+
+def value_range(values: np.ndarray) -> str:
+    ends = values.min(), values.max()
+    return "from {} to {}".format(*(f"{end:.4g}" if values.dtype.kind == "f" else int(end) for end in ends))
+
+
+def class_name(label: Any, classes: Sequence[str]) -> str | None:
+    return classes[label] if type(label) is int and 0 <= label < len(classes) else None
+
+
+def caption_field(fields: Iterable[str], settings: Mapping[str, Any]) -> str | None:
+    """`settings` are the job's, by flag name."""
+    names = (*CAPTION_NAMES, settings.get("text_field"), "members/txt")
+    return _first_of(fields, settings, [*names, *(f"columns/{name}" for name in CAPTION_NAMES)])
+
+
+def label_field(fields: Iterable[str], settings: Mapping[str, Any]) -> str | None:
+    return _first_of(fields, settings, ["label", "columns/label", "members/cls"])
+
+
+def _first_of(fields: Iterable[str], settings: Mapping[str, Any], names: Sequence[Any]) -> str | None:
+    """The first that is a field, under its own name or the one that `--rename` gave it."""
+    pairs = (re.split("[=:]", item) for item in settings.get("rename") or ())
+    new_names, present = {pair[0].strip(): pair[-1].strip() for pair in pairs}, set(fields)
+    return next((new for name in names if (new := new_names.get(name, name)) in present), None)
+
+
+def field_texts(record: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[str, str]:
+    """The fields that the record has, `described`. A label is followed by its class's name."""
+    texts = {name: text for name, value in record.items() if value is not None and (text := described(value))}
+    label = label_field(record, (manifest["job"] or {}).get("settings", {}))
+    if label and (name := class_name(record[label], manifest["classes"])):
+        texts[label] += f" ({name})"
+    return texts
+
+
+def field_type(field: Mapping[str, Any]) -> str:
+    """Of a field in a manifest: `text`, or `float16 [up to 77, 768]`."""
+    if field["type"] != "tensor":
+        return str(field["type"])
+    sides = zip(field["shape"], field["largest"], strict=True)
+    shape = ", ".join(f"up to {most}" if side is None else str(side) for side, most in sides)
+    return f"{field['dtype']} [{shape}]"
+
+
+def note_lines(report: dict[str, Any]) -> list[str]:
+    """What a manifest, a status or a summary notes about its records."""
+    return [
+        f"{counted(note['count'], 'record')}, such as {note['first_key']}: {note['message'].rstrip('.')}."
+        for note in report.get("notes", {}).values()
+    ]
