@@ -1,4 +1,4 @@
-"""The commands that read an output: status, verify, decode and export."""
+"""The commands that read an output: status, verify and export."""
 
 import dataclasses
 import json
@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 from jaxenc.cli import display
-from jaxenc.cli.backend import start_backend
-from jaxenc.dataset import decode as decoding
 from jaxenc.dataset import export as exporting
 from jaxenc.dataset import verify as verification
+from jaxenc.dataset.record_text import note_lines
 from jaxenc.job.status import read_dataset, read_status, skipped_samples
 from jaxenc.options import option, required
 from jaxenc.storage.store import Store
@@ -68,7 +67,7 @@ def _status_lines(report: dict[str, Any]) -> list[str]:
             f"last seen {display.duration(w['seconds_since_seen'])} ago"
             for w in report["workers"]
         ]
-    lines += display.note_lines(report)
+    lines += note_lines(report)
     lines += [f"failed: {failure['input']}: {failure['reason']}" for failure in report["failures"]]
     return lines + [f"partly lost: {lost['input']}: {lost['reason']}" for lost in report["damaged_inputs"]]
 
@@ -104,16 +103,6 @@ def verify(settings: VerifySettings) -> int:
     if not dataset["complete"]:
         display.say("But the job is unfinished. Run its command again to resume.")
     return int(not dataset["complete"])
-
-
-def decode(settings: decoding.DecodeSettings) -> int:
-    start_backend()
-    done = decoding.decode(settings, display.say)
-    sizes = f"in {len(done.sizes)} sizes" if len(done.sizes) > 1 else "of {}x{}".format(*done.sizes.pop())
-    movies = f", and wrote {counted(done.movies, 'clip')} as MP4" if done.movies else ""
-    places = " and ".join(filter(None, (settings.output, settings.grid)))
-    display.say(f"Decoded {counted(done.pictures, 'picture')} {sizes}{movies}: see {places}.")
-    return 0
 
 
 def export(settings: exporting.ExportSettings) -> int:

@@ -1,21 +1,16 @@
-"""What a running job shows: a bar on a terminal, plain lines in a log, and the closing summary."""
+"""What a running job shows: its phase and counts, and the closing summary."""
 
-import sys
-import time
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxenc.pipeline.meter import Meter
+from jaxenc.cli import progress
+from jaxenc.dataset.record_text import note_lines
 from jaxenc.wording import counted
 
 if TYPE_CHECKING:
     from jaxenc.job.runner import Outcome
+    from jaxenc.pipeline.meter import Meter
 
-_LINE_SECONDS = 30
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+say = progress.say
 
 
 def duration(seconds: float | None) -> str:
@@ -33,53 +28,34 @@ def rate(per_second: float) -> str:
 
 
 class Display:
-    def __init__(self) -> None:
-        self._bar: Any = None
-        self._next_line = time.monotonic() + 10
+    """A job's `Reporter`."""
+
+    def __init__(self, activity: str = "encoding") -> None:
+        """`activity` names the phase in which records are written."""
+        self._activity = activity
+        self.phase("planning")
 
     def log(self, message: str) -> None:
-        if self._bar is None:
-            say(message)
-        else:
-            self._bar.write(message, file=sys.stderr)
+        say(message)
 
-    def update(self, meter: Meter) -> None:
+    def phase(self, name: str) -> None:
+        progress.phase(name, share=float(name == "finishing"))
+
+    def update(self, meter: "Meter") -> None:
+        progress.follow(lambda: self._state(meter))
+
+    def _state(self, meter: "Meter") -> progress.State:
+        share = meter.done / meter.units if meter.units else 0.0
+        counts = f"{meter.ended:,}/{counted(meter.units, 'shard')}, {counted(meter.images, 'image')}"
+        if meter.compiling_since:
+            return progress.State("compiling", share, counts)
+        if meter.stopped or meter.ended == meter.units:
+            return progress.State("finishing", share, counts)
         left = "time left unknown" if meter.seconds_left is None else f"{duration(meter.seconds_left)} left"
-        text = f"{meter.ended:,}/{counted(meter.units, 'shard')}, {counted(meter.images, 'image')}, "
-        text += "compiling" if meter.compiling_since else f"{rate(meter.rate)}, {left}"
-        if sys.stderr.isatty() or _is_in_notebook():
-            if self._bar is None:
-                self._bar = _new_bar(meter.units)
-            self._bar.n = meter.done
-            self._bar.set_description_str(text)
-        elif time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _LINE_SECONDS
-            say(text)
+        return progress.State(self._activity, share, f"{counts}, {rate(meter.rate)}, {left}")
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
-
-
-def _is_in_notebook() -> bool:
-    return "ipykernel" in sys.modules
-
-
-def _new_bar(total: int) -> Any:
-    """A widget in a notebook that has ipywidgets, and text elsewhere."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the widgets are missing.
-        from tqdm.auto import tqdm
-
-    return tqdm(total=total, bar_format="{percentage:3.0f}%|{bar}| {desc}", leave=False, dynamic_ncols=True)
-
-
-def note_lines(report: dict[str, Any]) -> list[str]:
-    return [
-        f"{counted(note['count'], 'record')}, such as {note['first_key']}: {note['message'].rstrip('.')}."
-        for note in report.get("notes", {}).values()
-    ]
+        progress.close()
 
 
 def summary(outcome: "Outcome", output: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from absl import flags
 
-from jaxenc.cli import config
+from jaxenc.cli import config, topics
 from jaxenc.errors import RequestError
 
 S = TypeVar("S")
@@ -133,23 +133,34 @@ def build(settings: type[S], command: str, given: dict[str, Any]) -> S:
     return settings(**values)
 
 
-def describe_flags(settings: type) -> str:
-    """The text of `--help`: the required flags first."""
-    entries = []
-    for option in sorted(options_of(settings), key=lambda option: not option.is_required):
-        field, kind = option
-        value = (
-            "|".join(kind)
-            if isinstance(kind, list)
-            else {int: "N", float: "X", tuple: "A,B"}.get(kind, "TEXT")
-        )
-        value = "TEXT" if kind is tuple and not field.metadata["commas"] else value
-        default = "" if field.default in (None, ()) or field.default is False else f" [{field.default}]"
-        note = " (required)" if option.is_required else default
-        entries.append((f"--{field.name}" + f"={value}" * (kind is not bool), field.metadata["help"] + note))
-    entries.append(("--config=FILE", _CONFIG_HELP))
-    indent = " " * 6
-    return "\n".join(
-        f"  {flag}\n{textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)}"
-        for flag, text in entries
+def describe_flags(settings: type, command: str) -> str:
+    """The text of `--help`: by topic for a command with many flags, and else the required flags first."""
+    options = sorted(options_of(settings), key=lambda option: not option.is_required)
+    entries = {option.field.name: _describe(option) for option in options}
+    entries["config"] = _entry("--config=FILE", _CONFIG_HELP)
+    if command not in topics.GROUPED_COMMANDS:
+        return "\n".join(entries.values())
+    return "\n\n".join(
+        "\n".join([f"{topic}:", *(entries[name] for name in names)])
+        for topic, names in topics.grouped(list(entries)).items()
     )
+
+
+def _describe(option: Option) -> str:
+    field, kind = option
+    if kind is bool:
+        value = ""
+    elif isinstance(kind, list):
+        value = "=" + "|".join(kind)
+    elif kind is tuple and field.metadata["commas"]:
+        value = "=A,B"
+    else:
+        value = {int: "=N", float: "=X"}.get(kind, "=TEXT")
+    default = "" if field.default in (None, (), "") or field.default is False else f" [{field.default}]"
+    note = " (required)" if option.is_required else default
+    return _entry(f"--{field.name}{value}", field.metadata["help"] + note)
+
+
+def _entry(flag: str, text: str) -> str:
+    indent = " " * 6
+    return f"  {flag}\n{textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)}"

@@ -8,12 +8,15 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from jaxenc.cli import standard_streams
+from jaxenc.cli import progress, standard_streams
 from jaxenc.errors import RequestError, UnitError, describe
 from jaxenc.job import signals
 from jaxenc.version import __version__
 
 _RESUME = "Run the same command again to resume."
+_HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
+_SHOW_PROGRESS = ("encode", "convert", "rewrite", "preview", "decode", "report")
+"""Their bar appears before they are imported, which takes seconds."""
 
 
 class Command(NamedTuple):
@@ -26,11 +29,15 @@ class Command(NamedTuple):
 COMMANDS = {
     "encode": Command("jobs:encode", "Encode a dataset into codes or moments. Run it again to resume.", True),
     "convert": Command("jobs:convert", "Pack any input into shards of undecoded samples for encode.", True),
-    "preview": Command("jobs:preview", "Try a few samples with encode's flags before a long job."),
+    "preview": Command("looking:preview", "Try a few samples with encode's flags before a long job."),
     "status": Command("datasets:status", "Show progress and counts, during a job or after it."),
     "verify": Command("datasets:verify", "Read every record, and check counts and checksums."),
-    "decode": Command("datasets:decode", "Turn codes back into PNG pictures or MP4 clips."),
-    "export": Command("datasets:export", "Write parquet, WebDataset, HDF5 or npy for other trainers.", True),
+    "decode": Command("looking:decode", "Turn codes back into PNG pictures or MP4 clips."),
+    "report": Command("looking:report", "Write one HTML file: counts, skips, charts and decoded records."),
+    "show": Command("looking:show", "Print records, by number or by key."),
+    "export": Command(
+        "datasets:export", "Write a dataset for the Hub, or in another trainer's format.", True
+    ),
     "train": Command("jobs:train", "Train or fine-tune a VQ tokenizer.", True),
     "tpu launch": Command("tpu:launch", "Run a job on a TPU slice through gcloud, and follow it."),
     "tpu status": Command("tpu:status", "Show the state of a slice and of its job."),
@@ -54,6 +61,10 @@ def _overview(prefix: str = "") -> str:
 
 
 def _dispatch(name: str, arguments: list[str]) -> int:
+    wants_help = not _HELP_FLAGS.isdisjoint(arguments)
+    if name in _SHOW_PROGRESS and not wants_help:
+        progress.phase("starting")
+
     import typing
 
     from jaxenc.cli import flags
@@ -63,9 +74,9 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     action = getattr(home, function)
     hints = typing.get_type_hints(action)
     settings = hints["settings"]
-    if not {"--help", "-h", "-help", "--helpfull", "--helpshort"}.isdisjoint(arguments):
+    if wants_help:
         print(f"usage: jaxenc {name} [--flag=value ...]\n\n{COMMANDS[name].summary}\n")
-        print(flags.describe_flags(settings))
+        print(flags.describe_flags(settings, name))
         return 0
     sharing = getattr(home, "SHARES_CONFIGS_WITH", {}).get(function, ())
     other_keys = {option.field.name for other in sharing for option in flags.options_of(other)}
@@ -89,7 +100,10 @@ def _run_command(name: str, arguments: list[str]) -> int:
         near = difflib.get_close_matches(name, COMMANDS, 1)
         advice = f"did you mean {near[0]}?" if near else "see --help"
         raise RequestError(f"there is no command {name!r}; {advice}")
-    return _dispatch(name, arguments)
+    try:
+        return _dispatch(name, arguments)
+    finally:
+        progress.close()
 
 
 def main(argv: Sequence[str]) -> int:

@@ -25,6 +25,7 @@ class Meter:
     units: int
     """The units that this run set out to do."""
     images: int = 0
+    """Each frame of a clip, and each view, counts as one."""
     ended: int = 0
     failures: list[Failure] = dataclasses.field(default_factory=list)
     seconds: dict[str, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
