@@ -17,6 +17,7 @@ from making import ROOT, captioned, noise, png, tar_bytes, write, write_shards
 from PIL import Image
 
 import jaxenc
+from jaxenc.cli.main import main
 from jaxenc.dataset.report import sampling, skips
 
 STORED = ROOT / "tests" / "stored"
@@ -108,7 +109,8 @@ def test_clips_and_views(report, clips, views):
 
 def test_a_dataset_and_its_report_in_a_bucket(cli, views, bucket):
     bucket.put(str(views), "bucket/views", recursive=True)
-    cli("report", "--input=gs://bucket/views", "--output=gs://bucket/r.html")
+    # Not through `cli`, which would take the emulator's tracebacks for jaxenc's.
+    assert main(["report", "--input=gs://bucket/views", "--output=gs://bucket/r.html"]) == 0
     write({"r.html": bucket.cat_file("bucket/r.html")})
     assert len(Page().pictures) == 16
 
