@@ -1,7 +1,9 @@
 """`training_batches`: the grain pipeline that a trainer wants from encoded datasets."""
 
 import dataclasses
+import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
@@ -182,12 +184,27 @@ def _split(batch_size: int, host_index: int | None, host_count: int | None, drop
     if (host_index is None) != (host_count is None):
         raise RequestError("give both host_index and host_count, or neither")
     if host_index is None or host_count is None:
-        import jax
-
-        host_index, host_count = jax.process_index(), jax.process_count()
+        host_index, host_count = _this_host()
     if batch_size < 1 or not 0 <= host_index < host_count:
         raise RequestError("batch_size must be positive, and 0 <= host_index < host_count")
     return Split(int(batch_size), int(host_index), int(host_count), drop_remainder)
+
+
+def _this_host() -> tuple[int, int]:
+    """Asking JAX starts its backend, which by default takes most of a GPU's memory from a PyTorch program."""
+    import jax
+
+    torch = sys.modules.get("torch")
+    if torch is None or jax.distributed.is_initialized() or importlib.util.find_spec("libtpu"):
+        return jax.process_index(), jax.process_count()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if torch.distributed.get_world_size() > 1:
+            warnings.warn(
+                "every PyTorch rank will get the same batches; pass host_index=torch.distributed.get_rank() "
+                "and host_count=torch.distributed.get_world_size()",
+                stacklevel=4,
+            )
+    return 0, 1
 
 
 def _form_for(dataset: Dataset, datasets: list[Dataset], form: BatchForm) -> BatchForm:

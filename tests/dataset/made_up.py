@@ -69,3 +69,41 @@ def write_bucketed(folder, buckets, each, first=0, **entries):
     entries["model"] = {"frame_shape": [None, None]} | entries.get("model", {})
     roles = {"image_codes": ("codes", "height", "width")}
     return write_dataset(folder, rows, each, roles, buckets=buckets, **entries)
+
+
+def latent_rows(count=5, side=(4, 6), *, views=0, frames=0, dtype=np.float32, log_variance=None):
+    """Labelled, captioned moments of four channels."""
+    rng, rows = np.random.default_rng(0), []
+    for n in range(count):
+        moments = rng.standard_normal((*filter(None, (views, frames)), *side, 8)).astype(dtype)
+        if log_variance is not None:
+            moments[..., 4:] = log_variance
+        rows.append({"key": str(n), "caption": f"caption {n}", "label": n % 3, "image_moments": moments})
+        if views:
+            rows[-1]["flipped"] = np.arange(views) == 1
+    return rows
+
+
+def write_latents(folder, rows, *, pipeline=False, padded=False, model=None, **entries):
+    """Returns the rows. A `pipeline`, or None for a bare encoder, adds embeddings of up to six tokens."""
+    views, rank = np.shape(rows[0].get("flipped")), rows[0]["image_moments"].ndim
+    axes = ["view"] * len(views) + ["time"] * (rank - len(views) - 3) + ["height", "width", "channel"]
+    roles = {"image_moments": ("moments", *axes)} | ({"flipped": ("geometry", "view")} if views else {})
+    if pipeline is not False:
+        rng = np.random.default_rng(1)
+        rows = [
+            row
+            | {"caption_embedding": rng.random((1 + n % 4 if padded else 6, 3)).astype(np.float16)}
+            | {"caption_pooled": rng.random(2).astype(np.float16)}
+            for n, row in enumerate(rows)
+        ]
+        roles |= {
+            "caption_embedding": ("embedding", "token", "channel"),
+            "caption_pooled": ("embedding", "channel"),
+        }
+        fields = {"caption_embedding": {"length": 6, "pads_with_zeros": padded, "needs_mask": False}}
+        entries["text_model"] = {"name": "org/text", "pipeline": pipeline, "fields": fields}
+        entries["constants"] = {"caption_embedding": rows[0]["caption_embedding"]}
+    usual = {"name": "sd-vae-ft-mse", "kind": "kl", "stride": 8, "scale": 0.18215, "view_shape": list(views)}
+    write_dataset(folder, rows, 4, roles, model=usual | (model or {}), **entries)
+    return rows
