@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxenc.dataset.buckets import Size, shape_in_bucket
 from jaxenc.dataset.reader import Dataset
-from jaxenc.dataset.shapes import flattened, for_bucket, without_axis
+from jaxenc.dataset.shapes import fields_with_views, flattened, for_bucket, without_axis
 from jaxenc.errors import RequestError
 from jaxenc.format import normalization
 from jaxenc.format.specs import PICTURE_ROLES, TIME, TOKEN, VIEW, Spec, specs_of
@@ -51,9 +51,7 @@ class Collate:
             name: without_axis(spec._replace(shape=tuple(known[name]["largest"])), VIEW).shape
             for name, spec in stored.items()
         }
-        self._with_views = {name for name, spec in stored.items() if VIEW in spec.axes}
-        if self._model["view_shape"]:  # Masks of several dtypes have a role, but no one spec.
-            self._with_views |= {name for name in names if "role" in known[name] and name not in stored}
+        self._with_views = fields_with_views(manifest)
         self._lengths = {_required(name, manifest): length for name, length in form.lengths.items()}
         for name, length in self._lengths.items():
             if length < 1 or not _has_length(self._specs.get(name)):

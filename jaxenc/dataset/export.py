@@ -2,41 +2,68 @@
 
 import dataclasses
 import importlib
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from jaxenc.dataset.checks import safe_names
+from jaxenc.dataset.exports import folder
 from jaxenc.dataset.exports.part import Part, npy_bytes
-from jaxenc.dataset.order import Shuffle, Stream
-from jaxenc.dataset.reader import describe_unfinished, open_dataset
+from jaxenc.dataset.exports.rows import Rows
+from jaxenc.dataset.reader import Dataset, describe_unfinished, open_dataset
 from jaxenc.dataset.shapes import varies_in_size
 from jaxenc.errors import RequestError
 from jaxenc.format.specs import specs_of
-from jaxenc.options import differences, option, require_at_least, required
+from jaxenc.options import option, require_at_least, required
 from jaxenc.storage import failures, locations
 from jaxenc.storage.store import Store
 
-_MARKER = ".jaxenc-export.json"  # Hidden, so that clients which read a whole folder pass over it.
-_CONSTANTS = ".constants"  # Hidden too.
-_LOCAL_FACTS = ("name", "config")  # Of a model: they may be paths on the machine that encoded.
-_RECORDS_A_READ = 16
+_FILE_BYTES = 500_000_000
 
 
 class Format(NamedTuple):
-    """The module of the same name in `exports` has `write(part, path)`."""
+    """The module of the same name in `exports` has these functions:
 
-    extension: str
+    - `check(whole)` yields what the user should know, or refuses the dataset, before anything is written;
+    - `write(part, path)` writes one file;
+    - `finish(whole, files)`, if it has one, writes what comes last, and yields messages too.
+    """
+
+    file_name: str
     rows_per_file: int | None
-    takes_buckets: bool
+    """By default. None for all."""
+    takes_buckets: bool = False
     """Whether its pictures may differ in size."""
+    limits_bytes: bool = False
+    """By default, large rows make shorter files."""
+    is_fixed: bool = False
+    """It holds only what its trainer reads: no axis of views, no other names, and no empty caption."""
+    samples: bool = False
+    """It draws the latents' noise."""
+    is_bare: bool = False
+    """Its trainer reads every file in the folder, hidden ones too. So the marker goes when the export is
+    finished, and the files' names say which request they are from."""
 
 
 FORMATS = {
-    "parquet": Format("parquet", 100_000, takes_buckets=True),
-    "webdataset": Format("tar", 10_000, takes_buckets=True),
-    "hdf5": Format("h5", None, takes_buckets=False),
-    "npy": Format("jsonl", 10_000, takes_buckets=False),
+    "parquet": Format("part-{index}.parquet", 100_000, takes_buckets=True),
+    "webdataset": Format("part-{index}.tar", 10_000, takes_buckets=True),
+    "hdf5": Format("part-{index}.h5", None),
+    "npy": Format("part-{index}.jsonl", 10_000),
+    "hub": Format(
+        "data/train-{index}-of-{count}-{request}.parquet", 100_000, takes_buckets=True, limits_bytes=True
+    ),
+    "edm2": Format("part-{index}.jsonl", 10_000, is_fixed=True),
+    "maxdiffusion": Format(
+        "part-{index}-of-{count}-{request}.tfrec",
+        10_000,
+        limits_bytes=True,
+        is_fixed=True,
+        samples=True,
+        is_bare=True,
+    ),
 }
 
 
@@ -44,88 +71,151 @@ FORMATS = {
 class ExportSettings:
     input: str = required("An encoded dataset.")
     output: str = required("The folder or gs:// path to write. Give it again to resume.")
-    format: Literal["parquet", "webdataset", "hdf5", "npy"] = required("The format to write.")
-    rows_per_file: int | None = option(None, "By default 100,000 for parquet, 10,000 for tars, all for HDF5.")
+    format: Literal["hub", "edm2", "maxdiffusion", "parquet", "webdataset", "hdf5", "npy"] = required(
+        "hub is for datasets.load_dataset, edm2 also for REPA, parquet for dalle-mini, "
+        "webdataset and hdf5 for "
+        "discrete-interpolants, and npy for LlamaGen."
+    )
+    rows_per_file: int | None = option(
+        None,
+        "By default 100,000 for parquet, 10,000 for tars, all for HDF5; "
+        "at most about 500 MB for hub and maxdiffusion.",
+    )
     shuffle: bool = option(False, "Mix the records, as a dataset sorted by class needs.")
-    seed: int = option(0, "Decides the order that --shuffle gives.")
+    seed: int = option(0, "Decides the order that --shuffle gives, and the noise in maxdiffusion's latents.")
     rename: tuple[str, ...] = option((), "FIELD=NAME, in place of the name that the format's trainer uses.")
+    row_per_view: bool = option(False, "Give each view of a dataset with --views a row of its own.")
+    caption_list: bool = option(
+        False,
+        "For webdataset: write caption.json and caption_feat.npy as discrete-interpolants' "
+        "text loader reads them.",
+    )
 
     def __post_init__(self) -> None:
         require_at_least(1, rows_per_file=self.rows_per_file)
+        if self.rename and FORMATS[self.format].is_fixed:
+            raise RequestError(
+                f"--rename can't go with --format={self.format}, whose names are the trainer's"
+            )
+        if self.caption_list and self.format != "webdataset":
+            raise RequestError("--caption_list goes only with --format=webdataset")
 
 
 def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
-    """Each file appears whole, and a rerun passes over those that have. Returns the number of records."""
-    try:
-        module = importlib.import_module(f"jaxenc.dataset.exports.{settings.format}")
-    except ImportError as error:
-        raise RequestError(
-            f"--format={settings.format} needs {error.name}: install jaxenc with its [all] extra"
-        ) from None
-    dataset = open_dataset(settings.input, allow_unfinished=True)
-    store, format = Store(settings.output), FORMATS[settings.format]
-    manifest, count = dataset.manifest, len(dataset)
-    if not manifest["complete"]:
-        raise RequestError(describe_unfinished(settings.input, manifest))
-    if not count:
-        raise RequestError(f"{settings.input} holds no records")
-    if not format.takes_buckets and any(varies_in_size(spec) for spec in specs_of(manifest).values()):
-        able = " or ".join(name for name, other in FORMATS.items() if other.takes_buckets)
-        raise RequestError(
-            f"--format={settings.format} holds pictures of one size, and {settings.input} has several "
-            f"buckets; choose {able}, or encode without --buckets"
-        )
-    rows, renamed = settings.rows_per_file or format.rows_per_file or count, _renamed(settings, manifest)
+    """Each file appears whole, and a rerun passes over those that have. Returns the number of rows."""
+    module, format = _writer(settings.format), FORMATS[settings.format]
+    dataset, store = _opened(settings), Store(settings.output)
+    per_view = bool(dataset.manifest["model"]["view_shape"]) and (settings.row_per_view or format.is_fixed)
+    rows = Rows(dataset, settings.seed if settings.shuffle else None, per_view=per_view)
+    renamed = _renamed(settings, rows.manifest)
+    whole = Part(
+        rows.manifest, range(rows.count), iter(()), store, renamed, settings.seed, settings.caption_list
+    )
+    messages = [*_flag_messages(settings, per_view), *module.check(whole)]
+    each = settings.rows_per_file or _rows_per_file(format, whole)
     asked = {
-        "dataset": locations.short_hash([shard["xxh128"] for shard in manifest["shards"]]),
+        "dataset": locations.short_hash([shard["xxh128"] for shard in dataset.manifest["shards"]]),
         "--format": settings.format,
-        "--rows_per_file": rows,
+        "--rows_per_file": each,
         # A copy of the dataset in a bucket is shuffled in another order.
         "--shuffle or --seed": {"seed": settings.seed, "window": dataset._window}
         if settings.shuffle
         else None,
         "--rename": renamed,
+        "--row_per_view": per_view or None,
+        "--caption_list": settings.caption_list or None,
+        "--seed": settings.seed if format.samples else None,
     }
-    stream = Stream(
-        dataset, Shuffle(dataset, settings.seed, 0, count) if settings.shuffle else None, 0, count, count
-    )
-    starts = range(0, count, rows)
+    files = _file_names(format, -(-rows.count // each), locations.short_hash(asked)[:8])
     try:
         with failures.denial_is_a_request_error():
-            _claim(store, asked, _description(manifest))
-        stems = safe_names(dataset.constants, taken=renamed.values()) | renamed
-        for field in dataset.constants:
-            name = f"{_CONSTANTS}/{stems[field]}.npy"
-            store.write(name, npy_bytes(dataset.constants[field]))
-            log(f"{name}: the empty caption's {field}")
-        done, digits = set(store.names()), max(5, len(str(len(starts))))
-        for index, start in enumerate(starts):
-            name = f"part-{index:0{digits}d}.{format.extension}"
-            if name not in done:
-                numbers = range(start, min(start + rows, count))
+            folder.claim(store, asked, rows.manifest, files if format.is_bare else None)
+        for message in messages:
+            log(f"{message}.")
+        if not format.is_fixed:
+            _write_constants(dataset, whole, log)
+        done = set(store.names(format.file_name.rpartition("/")[0]))
+        for index, name in enumerate(files):
+            if name.rpartition("/")[2] not in done:
+                numbers = whole.numbers[index * each : (index + 1) * each]
                 with store.stage() as staged:
-                    module.write(Part(manifest, numbers, _read(stream, numbers), store, renamed), staged.path)
+                    module.write(
+                        dataclasses.replace(whole, numbers=numbers, records=rows.read(numbers)), staged.path
+                    )
                     store.publish(staged.path, name)
-                log(f"{name}: {index + 1:,} of {len(starts):,}")
+                log(f"{name}: {index + 1:,} of {len(files):,}")
+        for message in module.finish(whole, files) if hasattr(module, "finish") else ():
+            log(f"{message}.")
+        if format.is_bare:
+            store.remove(folder.MARKER)
     finally:
         store.sweep()
-    return count
+    return rows.count
 
 
-def _description(manifest: dict[str, Any]) -> dict[str, object]:
-    """What a trainer needs besides the records, such as the latents' normalisation."""
-    described: dict[str, object] = {
-        name: manifest[name] for name in ("fields", "classes", "buckets") if name in manifest
-    }
-    for model in ("model", "text_model"):
-        if manifest.get(model):
-            described[model] = {k: v for k, v in manifest[model].items() if k not in _LOCAL_FACTS}
-    return described
+def _writer(format: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"jaxenc.dataset.exports.{format}")
+    except ImportError as error:
+        raise RequestError(
+            f"--format={format} needs {error.name}: install jaxenc with its [all] extra"
+        ) from None
 
 
-def _read(stream: Stream, numbers: range) -> Iterator[dict[str, Any]]:
-    for first in numbers[::_RECORDS_A_READ]:
-        yield from stream.read(first, min(_RECORDS_A_READ, numbers.stop - first))
+def _opened(settings: ExportSettings) -> Dataset:
+    dataset = open_dataset(settings.input, allow_unfinished=True)
+    if not dataset.manifest["complete"]:
+        raise RequestError(describe_unfinished(settings.input, dataset.manifest))
+    if not len(dataset):
+        raise RequestError(f"{settings.input} holds no records")
+    if not FORMATS[settings.format].takes_buckets and any(
+        map(varies_in_size, specs_of(dataset.manifest).values())
+    ):
+        able = " or ".join(name for name, other in FORMATS.items() if other.takes_buckets)
+        raise RequestError(
+            f"--format={settings.format} holds pictures of one size, and {settings.input} has several "
+            f"buckets; choose {able}, or encode without --buckets"
+        )
+    return dataset
+
+
+def _flag_messages(settings: ExportSettings, per_view: bool) -> list[str]:
+    messages = []
+    if per_view and not settings.row_per_view:
+        messages.append(f"--format={settings.format} has no axis of views, so each view is a row of its own")
+    if settings.row_per_view and not per_view:
+        messages.append(
+            "warning: --row_per_view has no effect, since the dataset was encoded without --views"
+        )
+    if settings.seed and not settings.shuffle and not FORMATS[settings.format].samples:
+        messages.append("warning: --seed has no effect without --shuffle")
+    return messages
+
+
+def _rows_per_file(format: Format, whole: Part) -> int:
+    rows = format.rows_per_file or len(whole.numbers)
+    if not format.limits_bytes:
+        return rows
+    values = {name: math.prod(whole.fields[name]["largest"]) for name in whole.specs}
+    if format.is_fixed and whole.embedding:  # It is written padded.
+        values[whole.embedding] = whole.padding["length"] * whole.specs[whole.embedding].shape[-1]
+    return max(1, min(rows, _FILE_BYTES // (4 * sum(values.values()) or 1)))
+
+
+def _file_names(format: Format, count: int, request: str) -> list[str]:
+    digits = max(5, len(str(count)))
+    return [
+        format.file_name.format(index=f"{index:0{digits}d}", count=f"{count:0{digits}d}", request=request)
+        for index in range(count)
+    ]
+
+
+def _write_constants(dataset: Dataset, whole: Part, log: Callable[[str], None]) -> None:
+    stems = safe_names(dataset.constants, taken=whole.renamed.values()) | dict(whole.renamed)
+    for field, array in dataset.constants.items():
+        name = f"{folder.CONSTANTS}/{stems[field]}.npy"
+        whole.store.write(name, npy_bytes(array))
+        log(f"{name}: the empty caption's {field}")
 
 
 def _renamed(settings: ExportSettings, manifest: dict[str, Any]) -> dict[str, str]:
@@ -146,23 +236,3 @@ def _renamed(settings: ExportSettings, manifest: dict[str, Any]) -> dict[str, st
             )
         renamed[old] = new
     return renamed
-
-
-def _claim(store: Store, asked: dict[str, object], notes: dict[str, object]) -> None:
-    store.require_writable()
-    earlier = store.read_json(_MARKER)
-    if not isinstance(earlier, dict):
-        if others := sorted(name for name in store.names() if not name.startswith(".")):
-            raise RequestError(
-                f"{store.url} already holds other files ({others[0]}); choose an empty or new --output"
-            )
-        store.write_json(_MARKER, asked | notes)
-    elif changed := differences(_unflagged(earlier, asked), _unflagged(asked, asked)):
-        cause = (
-            "of another dataset" if earlier.get("dataset") != asked["dataset"] else f"in which {changed[0]}"
-        )
-        raise RequestError(f"{store.url} holds an export {cause}; choose a new --output")
-
-
-def _unflagged(marker: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name.removeprefix("--"): marker.get(name) for name in names}

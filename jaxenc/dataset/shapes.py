@@ -1,15 +1,25 @@
 """Arrays and their specs, handled by the names of their axes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
+from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, VIEW, WIDTH, Spec, specs_of
 
 
 def without_axis(spec: Spec, name: str) -> Spec:
     kept = [axis for axis, own in enumerate(spec.axes) if own != name]
     return spec._replace(shape=tuple(spec.shape[a] for a in kept), axes=tuple(spec.axes[a] for a in kept))
+
+
+def fields_with_views(manifest: dict[str, Any]) -> set[str]:
+    """Those whose first axis is the views."""
+    specs = specs_of(manifest)
+    names = {name for name, spec in specs.items() if VIEW in spec.axes}
+    if manifest["model"]["view_shape"]:  # Masks of several dtypes have a role, but no one spec.
+        names |= {name for name, field in manifest["fields"].items() if "role" in field and name not in specs}
+    return names
 
 
 def for_bucket(spec: Spec, size: tuple[int, int] | None, stride: int) -> Spec:

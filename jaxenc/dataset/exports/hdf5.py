@@ -1,11 +1,12 @@
 """HDF5, as discrete-interpolants reads it: `indice` and `cls_id`, or `video` and `start_index_list`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
-from jaxenc.dataset.exports import hdf5_file
+from jaxenc.dataset.exports import hdf5_file, mismatches
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
 from jaxenc.dataset.shapes import without_axis
 from jaxenc.errors import RequestError
@@ -16,23 +17,29 @@ _CHUNK_BYTES = 1 << 16
 _COMPANIONS = ("present", "index_list")
 
 
+def check(part: Part) -> Iterator[str]:
+    yield from mismatches.views(part, "are an axis that discrete-interpolants doesn't have")
+    yield from mismatches.label_type(part, "there is no cls_id")
+    yield from mismatches.absent_labels(part, "their cls_id is -1")
+
+
 def write(part: Part, path: str) -> None:
     main, fields = part.main_codes, part.fields
     is_video = main is not None and TIME in part.specs[main].axes
     usual = {main: "video" if is_video else "indice", part.segmentation: "segmasks", part.label: "cls_id"}
     beside = [f"{name}_{end}" for name in ("start", *part.names(usual).values()) for end in _COMPANIONS]
     names = part.names(usual, reserved=beside)
-    with hdf5_file.create(path) as (file, check):
+    with hdf5_file.create(path) as (file, raise_if_failed):
         for group in part.groups():
             for name, new in names.items():
                 values, field = [record[name] for record in group], fields[name]
-                if field["count"] < part.manifest["written"] and field["type"] != "text":
+                if part.absent(name) and field["type"] != "text":
                     _append(file, f"{new}_present", np.array([value is not None for value in values]))
                 if name == main and is_video:
                     _append_clips(file, part, name, new, values)
                 else:
                     _append_field(file, part, name, new, values)
-                check()
+                raise_if_failed()
 
 
 def _append_clips(file: h5py.File, part: Part, name: str, new: str, values: list[Any]) -> None:

@@ -4,13 +4,36 @@ Other arrays get folders like those. The key and the remaining fields go in the 
 published last, and so marks its records as done.
 """
 
-import os
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxenc.dataset.exports import mismatches
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
 from jaxenc.dataset.shapes import flattened
 from jaxenc.format.specs import HEIGHT, VIEW, Spec
+
+_IMAGENET_RECORDS = 1_281_167
+
+
+def check(part: Part) -> Iterator[str]:
+    if part.views > 1 and "flip" not in part.store.url:
+        yield (
+            f"warning: LlamaGen picks one of a record's {part.views} views only if its --code_path contains "
+            "'flip', and otherwise takes them all for one picture. Put that word in the folder's name, "
+            "or export with --row_per_view"
+        )
+    if len(part.numbers) != _IMAGENET_RECORDS:
+        yield (
+            f"warning: LlamaGen's dataset/imagenet.py expects exactly {_IMAGENET_RECORDS:,} files; "
+            f"change that number to {len(part.numbers)}"
+        )
+    yield from mismatches.pixel_range(part, "LlamaGen", "signed")
+    no_labels = f"there is no imagenet{_height(part)}_labels folder, which LlamaGen needs"
+    if "label" not in part.fields:
+        yield f"warning: the dataset has no labels, so {no_labels}"
+    yield from mismatches.label_type(part, no_labels)
+    yield from mismatches.absent_labels(part, "LlamaGen will miss their files")
 
 
 def write(part: Part, path: str) -> None:
@@ -25,7 +48,7 @@ def write(part: Part, path: str) -> None:
                 elif name in part.pictures and value is not None:
                     value = _flat(part.widened(name, value, np.int64), part.pictures[name])
                 if isinstance(value, np.ndarray):
-                    _put(part, f"{prefix}_{names[name]}/{number}.npy", npy_bytes(value))
+                    part.put(f"{prefix}_{names[name]}/{number}.npy", npy_bytes(value))
                 elif name != part.label and part.fields[name]["type"] != "tensor":
                     others[names[name]] = value
             rest.write(json_text(others) + "\n")
@@ -41,13 +64,3 @@ def _height(part: Part) -> int:
 def _flat(codes: np.ndarray, spec: Spec) -> np.ndarray:
     """`[1, views, tokens]`. A clip keeps its frames before the tokens, and moments their channels after."""
     return flattened(codes[None] if VIEW in spec.axes else codes[None, None], spec)
-
-
-def _put(part: Part, name: str, data: bytes) -> None:
-    """Syncing each of a million small files would take hours; a rerun writes an unmarked one again."""
-    if not part.store.is_local:
-        part.store.write(name, data)
-        return
-    os.makedirs(os.path.dirname(part.store.path(name)), exist_ok=True)
-    with open(part.store.path(name), "wb") as file:
-        file.write(data)

@@ -3,33 +3,39 @@
 With buckets a flat list doesn't say what its grid is, so a column `NAME_shape` is added for each.
 """
 
-import math
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from jaxenc.dataset.exports.part import Part, json_text
+from jaxenc.dataset.exports import columns, mismatches
+from jaxenc.dataset.exports.part import Part
 from jaxenc.dataset.shapes import varies_in_size
+from jaxenc.format.specs import TIME
 
-_TYPES = {
-    "text": pa.string(),
-    "int": pa.int64(),
-    "float": pa.float64(),
-    "bool": pa.bool_(),
-    "bytes": pa.binary(),
-}
 _SHAPE = pa.list_(pa.int32())
-_NUMPY = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bBhHiIqQfd"}
+
+
+def check(part: Part) -> Iterator[str]:
+    yield from mismatches.views(part, "are joined into one sequence, which dalle-mini takes for one picture")
+    if (part.model.get("codebook_size"), part.model["stride"]) == (16384, 16):  # It could be its tokenizer.
+        yield from mismatches.pixel_range(part, "dalle-mini", "unit")
+    if any(s.role != "codes" or TIME in s.axes or varies_in_size(s) for s in part.pictures.values()):
+        yield (
+            "warning: dalle-mini reads VQ codes of stills of one size, so this format flattens each picture. "
+            "--format=hub keeps the fields' names and shapes"
+        )
+    if (kind := part.fields.get("caption", {"type": "text"})["type"]) != "text":
+        yield f"warning: dalle-mini reads caption as text, and the dataset's is of type {kind}"
 
 
 def write(part: Part, path: str) -> None:
-    fields = dict(part.fields)
     names = part.names({part.main_codes: "encoding"}, verbatim=True)
-    if "caption" not in (*fields, *names.values()):  # dalle-mini needs the column, even if it is empty.
-        fields["caption"], names["caption"] = {"type": "text"}, "caption"
-    schema = pa.schema([(names[name], _type(part, name, field)) for name, field in fields.items()])
+    kinds = {name: columns.arrow_type(part, name, flat=name in part.pictures, halves=False) for name in names}
+    schema = pa.schema([(names[name], kind) for name, kind in kinds.items()])
+    lacks_caption = "caption" not in (*names, *names.values())
+    if lacks_caption:  # dalle-mini needs the column, even if it is empty.
+        schema = schema.append(pa.field("caption", pa.string()))
     shaped = [name for name, spec in part.pictures.items() if varies_in_size(spec)]
     for name in shaped:
         column = f"{names[name]}_shape"
@@ -38,55 +44,15 @@ def write(part: Part, path: str) -> None:
         schema = schema.append(pa.field(column, _SHAPE))
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for group in part.groups():
-            columns = []
-            for (name, field), kind in zip(fields.items(), schema.types, strict=False):
-                values = [record.get(name, "") for record in group]
-                part.require_floats(name, values)
+            arrays = []
+            for name, kind in kinds.items():
+                values = [record[name] for record in group]
                 if name in part.pictures:
                     values = [None if value is None else value.ravel() for value in values]
-                columns.append(_column(values, field, kind))
+                arrays.append(columns.column(part, name, values, kind))
+            if lacks_caption:
+                arrays.append(pa.array([""] * len(group), pa.string()))
             for name in shaped:
                 shapes = [None if record[name] is None else record[name].shape for record in group]
-                columns.append(pa.array(shapes, _SHAPE))
-            writer.write_table(pa.table(columns, schema=schema))
-
-
-def _type(part: Part, name: str, field: dict[str, Any]) -> pa.DataType:
-    """Codes are flat lists, other arrays nested ones, and JSON is its text."""
-    if field["type"] != "tensor" or field["dtype"].startswith(("complex", "float128")):
-        return _TYPES.get(field["type"], pa.string())
-    dtype = part.widened(name, np.zeros(0, field["dtype"]), np.int32).dtype
-    kind = pa.from_numpy_dtype(np.float32 if dtype == np.float16 else dtype)
-    for _ in range(1 if name in part.pictures else len(field["shape"])):
-        kind = pa.list_(kind)
-    return kind
-
-
-def _column(values: list[Any], field: dict[str, Any], kind: pa.DataType) -> pa.Array:
-    if field["type"] in _TYPES:
-        return pa.array(values, kind)
-    if kind == pa.string():
-        return pa.array([None if value is None else json_text(value) for value in values], kind)
-    return _nested(values, kind)
-
-
-def _nested(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """Lists of lists, built from their offsets: `tolist` would make an object of every number."""
-    if not pa.types.is_list(kind):
-        return pa.array([None if value is None else value.item() for value in values], kind)
-    arrays, depth = [value for value in values if value is not None], 0
-    if not arrays:
-        return pa.nulls(len(values), kind)
-    while pa.types.is_list(kind):
-        kind, depth = kind.value_type, depth + 1
-    column = pa.array(np.concatenate([array.ravel() for array in arrays]).astype(_NUMPY[kind]))
-    for axis in range(depth - 1, 0, -1):
-        sizes = np.repeat([a.shape[axis] for a in arrays], [math.prod(a.shape[:axis]) for a in arrays])
-        column = pa.ListArray.from_arrays(_offsets(sizes), column)
-    absent = pa.array([value is None for value in values])
-    sizes = np.array([0 if value is None else len(value) for value in values])
-    return pa.ListArray.from_arrays(_offsets(sizes), column, mask=absent)
-
-
-def _offsets(sizes: np.ndarray) -> pa.Array:
-    return pa.array(np.concatenate([[0], np.cumsum(sizes)]), pa.int32())
+                arrays.append(pa.array(shapes, _SHAPE))
+            writer.write_table(pa.table(arrays, schema=schema))

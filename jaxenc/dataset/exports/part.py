@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import io
 import itertools
+import math
+import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from jaxenc.dataset.checks import safe_names
 from jaxenc.errors import RequestError
 from jaxenc.format import records
-from jaxenc.format.specs import PICTURE_ROLES, Spec, specs_of
+from jaxenc.format.specs import PICTURE_ROLES, TOKEN, Spec, specs_of
 from jaxenc.sources.sample import MASK_NAMES
 from jaxenc.storage.store import Store
 
@@ -21,7 +23,7 @@ _GROUP_BYTES = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The records of one exported file."""
+    """The rows of one exported file. The whole export is a part too, without its `records`."""
 
     manifest: dict[str, Any]
     numbers: range
@@ -30,6 +32,17 @@ class Part:
     store: Store
     renamed: Mapping[str, str]
     """The names that the user chose for fields."""
+    seed: int
+    caption_list: bool
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return self.manifest["model"]  # type: ignore[no-any-return]
+
+    @property
+    def views(self) -> int:
+        """In each row."""
+        return int(math.prod(self.model["view_shape"]))
 
     @property
     def fields(self) -> dict[str, dict[str, Any]]:
@@ -68,6 +81,30 @@ class Part:
         """`label`, unless that is a word, a score or a mask."""
         return "label" if self.fields.get("label", {}).get("type") == "int" else None
 
+    @functools.cached_property
+    def embedding(self) -> str | None:
+        """The text model's output for each token, whatever it was renamed to."""
+        if not self.manifest.get("text_model"):
+            return None
+        return next((n for n, s in self.specs.items() if s.role == "embedding" and TOKEN in s.axes), None)
+
+    @functools.cached_property
+    def pooled(self) -> str | None:
+        return next((n for n, s in self.specs.items() if s.role == "embedding" and TOKEN not in s.axes), None)
+
+    @functools.cached_property
+    def padding(self) -> dict[str, Any]:
+        """How the text model's pipeline pads `embedding`: its `length`, and whether it `pads_with_zeros`."""
+        return next(field for field in self.manifest["text_model"]["fields"].values() if field["length"])
+
+    def padded_embedding(self, record: dict[str, Any]) -> np.ndarray:
+        tokens = record[self.embedding or ""]
+        return np.pad(tokens, ((0, self.padding["length"] - len(tokens)), (0, 0)))
+
+    def absent(self, name: str) -> int:
+        """The rows of the whole export that lack a field."""
+        return int(self.manifest["written"] - self.fields[name]["count"])
+
     def names(
         self, usual: Mapping[str | None, str], *, reserved: Collection[str] = (), verbatim: bool = False
     ) -> dict[str, str]:
@@ -101,6 +138,15 @@ class Part:
                 f"{name} holds floats, and also {whole[0]}, which a column of floats would round; "
                 "--format=webdataset and --format=npy keep it"
             )
+
+    def put(self, name: str, data: bytes) -> None:
+        """Writes one row's own file. A million syncs would take hours, so a rerun redoes the whole part."""
+        if not self.store.is_local:
+            self.store.write(name, data)
+            return
+        os.makedirs(os.path.dirname(self.store.path(name)), exist_ok=True)
+        with open(self.store.path(name), "wb") as file:
+            file.write(data)
 
     def groups(self) -> Iterator[list[dict[str, Any]]]:
         """The records, a few megabytes at a time."""

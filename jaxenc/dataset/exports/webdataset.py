@@ -2,19 +2,52 @@
 
 import io
 import tarfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxenc.dataset.exports import mismatches
 from jaxenc.dataset.exports.part import Part, json_text, npy_bytes
+from jaxenc.errors import RequestError
+
+_FEATURE = "caption_feat"
+
+
+def check(part: Part) -> Iterator[str]:
+    yield from mismatches.views(part, "are an axis that discrete-interpolants doesn't have")
+    yield from mismatches.label_type(part, "there is no cls_id.cls")
+    yield from mismatches.absent_labels(part, "they have no cls_id.cls")
+    has_text = part.fields.get("caption", {}).get("type") == "text"
+    feature = part.specs.get(part.embedding or _FEATURE)
+    can_list = has_text and feature is not None and (len(feature.shape) == 2 or feature.shape[:-2] == (1,))
+    if part.caption_list and not can_list:
+        raise RequestError(
+            "--caption_list needs one caption a record as text, and its embedding [tokens, width]; "
+            "encode with --text_model"
+        )
+    if has_text and not part.caption_list:
+        remedy = (
+            "--caption_list writes both"
+            if can_list
+            else "For those, encode with --text_model, and export with --caption_list"
+        )
+        yield (
+            "warning: captions are written as caption.txt, "
+            "but discrete-interpolants' text loader needs a list in "
+            f"caption.json, and an embedding of each in caption_feat.npy. {remedy}"
+        )
 
 
 def write(part: Part, path: str) -> None:
-    names = part.names({part.main_codes: "indices", part.segmentation: "segmasks", part.label: "cls_id"})
+    usual = {part.main_codes: "indices", part.segmentation: "segmasks", part.label: "cls_id"}
     kinds = {name: field["type"] for name, field in part.fields.items()}
+    if part.caption_list:
+        usual[part.embedding], kinds["caption"] = _FEATURE, "json"
+    names = part.names(usual)
     with tarfile.open(path, "w") as archive:
         for number, record in zip(part.numbers, part.records, strict=True):
-            for name, value in record.items():
+            for name, value in (_with_caption_list(part, record) if part.caption_list else record).items():
                 if isinstance(value, np.ndarray):
                     value = part.widened(name, value, np.int32)
                 if value is not None:
@@ -23,6 +56,14 @@ def write(part: Part, path: str) -> None:
                     header.size = len(data)
                     archive.addfile(header, io.BytesIO(data))
             archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
+
+
+def _with_caption_list(part: Part, record: dict[str, Any]) -> dict[str, Any]:
+    """The loader draws one of a record's captions, so both fields get a first axis of one."""
+    name = part.embedding or _FEATURE
+    feature = part.padded_embedding(record) if part.embedding else record[name]
+    listed = None if feature is None else feature.reshape(1, *feature.shape[-2:]).astype(np.float32)
+    return record | {"caption": [record["caption"]], name: listed}
 
 
 def _member(value: Any, kind: str) -> tuple[str, bytes]:

@@ -1,0 +1,53 @@
+"""An export's folder belongs to one request. A hidden file says which, so that a rerun can resume it."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from jaxenc.errors import RequestError
+from jaxenc.options import differences
+from jaxenc.storage.store import Store
+
+MARKER = ".jaxenc-export.json"  # Hidden, so that clients which read a whole folder pass over it.
+CONSTANTS = ".constants"  # Hidden too.
+_LOCAL_FACTS = ("name", "config")  # Of a model: they may be paths on the machine that encoded.
+_ONLY_IF_SET = ("--row_per_view", "--caption_list", "--seed")
+
+
+def claim(
+    store: Store, asked: dict[str, object], manifest: dict[str, Any], only: Collection[str] | None
+) -> None:
+    """With `only`, the folder may hold files of those names without a marker, and no others, even hidden."""
+    store.require_writable()
+    earlier = store.read_json(MARKER)
+    if isinstance(earlier, dict):
+        if changed := differences(_unflagged(earlier, asked), _unflagged(asked, asked)):
+            is_other = earlier.get("dataset") != asked["dataset"]
+            cause = "of another dataset" if is_other else f"in which {changed[0]}"
+            raise RequestError(f"{store.url} holds an export {cause}; choose a new --output")
+        if only is None:
+            return
+    if only is None:
+        others = sorted(name for name in store.names() if not name.startswith("."))
+    else:
+        others = sorted(set(store.names()) - {MARKER, *only})
+    if others:
+        raise RequestError(
+            f"{store.url} already holds other files ({others[0]}); choose an empty or new --output"
+        )
+    stated = {flag: value for flag, value in asked.items() if value is not None or flag not in _ONLY_IF_SET}
+    store.write_json(MARKER, stated | _description(manifest))
+
+
+def _description(manifest: dict[str, Any]) -> dict[str, object]:
+    """What a trainer needs besides the records, such as the latents' normalisation."""
+    described: dict[str, object] = {
+        name: manifest[name] for name in ("fields", "classes", "buckets") if name in manifest
+    }
+    for model in ("model", "text_model"):
+        if manifest.get(model):
+            described[model] = {k: v for k, v in manifest[model].items() if k not in _LOCAL_FACTS}
+    return described
+
+
+def _unflagged(marker: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name.removeprefix("--"): marker.get(name) for name in names}
