@@ -107,5 +107,6 @@ def verify(settings: VerifySettings) -> int:
 
 def export(settings: exporting.ExportSettings) -> int:
     count = exporting.export(settings, display.say)
-    display.say(f"Exported {counted(count, 'record')} to {settings.output}.")
+    noun = "row" if settings.row_per_view else "record"
+    display.say(f"Exported {counted(count, noun)} to {settings.output}.")
     return 0
