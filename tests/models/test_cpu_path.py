@@ -8,7 +8,8 @@ from model_files import load_case, publish, relative_error, seeded_model
 from jaxenc import load_tokenizer
 from jaxenc.models import steps
 from jaxenc.models.cpu import attention, convolution, features, winograd
-from jaxenc.models.cpu.convolution import Filter, Plane, convolve
+from jaxenc.models.cpu.convolution import Plane, blank, convolve
+from jaxenc.models.cpu.filters import DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_network as network
 from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.families.ldm.quantizers import best_match
@@ -17,7 +18,8 @@ from jaxenc.models.families.ldm.quantizers import best_match
 DEEP = Architecture(
     stem_width=8,
     widths=(8, 8, 16, 16, 24),
-    res_blocks=1,
+    res_blocks=2,
+    attention_levels=(4,),
     z_channels=6,
     embed_dim=4,
     quantizer="kl",
@@ -40,17 +42,20 @@ def direct(x, kernel, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("name", "height", "width", "rows_at_once"),
+    ("name", "height", "width", "rows_at_once", "on_left"),
     [
-        ("TILE_4", 1, 1, 5),
-        ("TILE_4", 37, 53, 5),
-        ("TILE_4", 101, 18, 6),
-        ("TILE_2", 15, 23, 6),
-        ("HALVING", 34, 70, 5),
-        ("DOUBLING", 13, 27, 6),
+        ("TILE_4", 1, 1, 5, False),
+        ("TILE_4", 37, 53, 5, False),
+        ("TILE_4", 101, 18, 6, True),
+        ("TILE_2", 15, 23, 6, True),
+        ("HALVING", 34, 70, 5, False),
+        ("DOUBLING", 13, 27, 6, True),
+        ("DIRECT", 45, 50, 5, False),
     ],
 )
-def test_one_layer_with_its_norm_residual_and_statistics(name, height, width, rows_at_once, monkeypatch):
+def test_one_layer_with_its_norm_residual_and_statistics(
+    name, height, width, rows_at_once, on_left, monkeypatch
+):
     monkeypatch.setattr(features, "rows_at_once", lambda: rows_at_once)
     algorithm, x, kernel = getattr(winograd, name), normal(height, width, 5), normal(3, 3, 5, 7)
     (gain, offset), bias = normal(2, 5), 1000 + normal(7)
@@ -61,31 +66,35 @@ def test_one_layer_with_its_norm_residual_and_statistics(name, height, width, ro
 
     def with_nan_margin(image):
         inside = np.asarray(convolution.with_margin(np.ones_like(image))) == 1
-        return np.where(inside, np.asarray(convolution.with_margin(image)), np.float32("nan"))
+        return np.where(inside, np.asarray(convolution.with_margin(image)), np.float32("nan"))[None]
 
     @jax.jit
     def run(data, f, into):
         plane = convolve(Plane(data, height, width, None, None), f, norm=(gain, offset), into=into, add=True)
         return plane.image, plane.mean, plane.variance
 
-    f = Filter(algorithm.transform(kernel), bias, algorithm)
+    if algorithm is winograd.DIRECT:
+        f = DirectFilter(kernel, bias)
+    else:
+        f = Filter.of(kernel, bias, algorithm, bfloat16=False, on_left=on_left)
     image, mean, variance = run(with_nan_margin(x), f, with_nan_margin(residual))
     np.testing.assert_allclose(image, want, rtol=0, atol=5e-4)
     np.testing.assert_allclose(mean, want.mean(axis=(0, 1)), rtol=1e-6)
     np.testing.assert_allclose(variance, want.var(axis=(0, 1)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["TILE_2", "TILE_4", "HALVING", "DOUBLING"])
-@pytest.mark.parametrize("rows_at_once", [5, 6])
-def test_blocks_never_reach_past_the_margin(name, rows_at_once, monkeypatch):
+@pytest.mark.parametrize("name", ["TILE_2", "TILE_4", "HALVING", "DOUBLING", "DIRECT"])
+@pytest.mark.parametrize(("rows_at_once", "columns_at_once"), [(5, 16), (6, 8)])
+def test_blocks_never_reach_past_the_margin(name, rows_at_once, columns_at_once, monkeypatch):
     """XLA would move such a block back inside, and so give wrong values without an error."""
     monkeypatch.setattr(features, "rows_at_once", lambda: rows_at_once)
+    monkeypatch.setattr(features, "columns_at_once", lambda: columns_at_once)
     a = getattr(winograd, name)
-    for channels in (128, 512):
-        f = Filter(np.empty((0, channels, channels)), None, a)
+    filters = [Filter(np.empty((0, width, width)), None, a, width == 512) for width in (128, 192, 512)]
+    for f in [DirectFilter(None, None)] if a is winograd.DIRECT else filters:
         for units in [*range(1, 140), 250, 512, 1021]:
             size = 2 * units if a is winograd.DOUBLING else units
-            for tiles in convolution.block_shape(size, size, a.tile, convolution.tile_limit(f)):
+            for tiles in convolution.block_shape(size, size, a.tile, f.tiling):
                 covered = -(-size // (tiles * a.tile)) * tiles
                 assert 1 + covered * a.tile <= convolution.room(size)
                 assert (covered - 1) * a.step + a.window <= convolution.room(size * a.step // a.tile)
@@ -110,7 +119,7 @@ def test_bfloat16_stays_close():
     x, kernel = normal(20, 12, 32), normal(3, 3, 32, 8)
     for algorithm in (winograd.TILE_2, winograd.HALVING, winograd.TILE_4, winograd.DOUBLING):
         f = Filter.of(kernel, np.zeros(8, np.float32), algorithm, bfloat16=True)
-        got = jax.jit(lambda x, f: convolve(Plane.of(x), f).image)(x, f)
+        got = jax.jit(lambda x, f: convolve(Plane.of(x), f, into=blank(Plane.of(x), f, 1)).image)(x, f)
         assert relative_error(got, direct(x, kernel, algorithm)) < 2**-7
 
 

@@ -14,7 +14,7 @@ from jaxenc import load_tokenizer, open_dataset
 from jaxenc.errors import RequestError
 from jaxenc.models import backend, steps
 from jaxenc.models.cpu import features, winograd
-from jaxenc.models.cpu.convolution import Filter
+from jaxenc.models.cpu.filters import Filter
 from jaxenc.models.cpu.frames import convolve_frames
 from jaxenc.models.encoder import CutSample, ItemType, Picture
 from jaxenc.models.families.wan import cpu_layers

@@ -14,6 +14,11 @@ def rows_at_once() -> int:
     return 5 if "avx512f" in _flags() else 6
 
 
+def columns_at_once() -> int:
+    """The columns in one of its registers."""
+    return 16 if "avx512f" in _flags() else 8
+
+
 @functools.cache
 def _flags() -> frozenset[str]:
     try:

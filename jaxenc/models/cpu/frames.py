@@ -9,14 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxenc.models.cpu.convolution import (
-    UNPACKED_ROWS,
-    Filter,
-    block_at,
-    block_shape,
-    convolve_block,
-    with_block,
-)
+from jaxenc.models.cpu import features
+from jaxenc.models.cpu.convolution import block_at, block_shape, with_block
+from jaxenc.models.cpu.filters import UNPACKED_ROWS, Filter, Tiling
 from jaxenc.models.cpu.winograd import Algorithm
 
 
@@ -66,7 +61,7 @@ def convolve_frames(
     """
     a, (count, *size, channels), zero = f.algorithm, x.shape, np.int32(0)
     height, width = (side * a.tile // a.step for side in size)
-    tiles = block_shape(height, width, a.tile, UNPACKED_ROWS)
+    tiles = block_shape(height, width, a.tile, Tiling(UNPACKED_ROWS, features.rows_at_once()))
     rows, columns = (_Axis.of(side, number, a) for side, number in zip(size, tiles, strict=True))
     places = np.array([(row, column) for row in rows.places for column in columns.places]).swapaxes(1, 2)
 
@@ -80,7 +75,7 @@ def convolve_frames(
             # XLA doesn't vectorise a slice of a padded array, so the padding comes from writing into zeros.
             window = jnp.zeros((rows.room, columns.room, channels), x.dtype)
             window = with_block(window, pixels if before is None else before(pixels), (*shift, zero))
-            y = convolve_block(window, own, rows.tiles, columns.tiles, (rows.margin, columns.margin))[None]
+            y = own.convolve(window, rows.tiles, columns.tiles, (rows.margin, columns.margin))[None]
             at = (frame, *written, zero)
             if residual is not None:
                 is_new = [

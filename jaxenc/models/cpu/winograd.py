@@ -73,6 +73,7 @@ def _doubling(points: tuple[float, ...]) -> Algorithm:
 
 # The numbers are products for each output pixel, where a direct convolution takes 9. Larger tiles
 # take fewer still, but lose in the transforms what they gain, and round worse.
+DIRECT = Algorithm(np.eye(3), np.eye(3), np.ones((1, 3)), step=1)
 TILE_2 = _toom_cook((0, 1, -1))  # 4
 TILE_4 = _toom_cook((0, 2 / 3, -2 / 3, 3 / 2, -3 / 2))  # 2.25; these points round better than ±1, ±2.
 HALVING = _halving((0, 1))  # 6.25

@@ -4,6 +4,7 @@ Each takes its weights first and its input last.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,12 @@ import numpy as np
 
 from jaxenc.models.blockwise import map_blocks
 from jaxenc.models.cpu.attention import Affine, attend_to, dense
-from jaxenc.models.cpu.convolution import Filter, Plane, convolve, with_margin
+from jaxenc.models.cpu.convolution import Plane, blank, block_at, convolve, with_block
+from jaxenc.models.cpu.filters import DirectFilter, Filter, OneOf
 from jaxenc.models.families.ldm.autoencoder import EPSILON
 
 SEARCH_GROUP = 128
+_SHORTCUT_ROWS = 4  # A plane's margin has room for the last rows' overhang.
 
 
 @jax.tree_util.register_dataclass
@@ -35,42 +38,95 @@ class Norm:
         return gain, self.bias - mean * gain
 
 
-def stem(weights: np.ndarray, pixels: jax.Array) -> Plane:
-    """The first convolution, as patches times `weights[27 + 1, out]`, whose last row is the bias."""
-    height, width, _ = pixels.shape
-    padded = jnp.pad(pixels, [(1, 1), (1, 1), (0, 0)])
-    taps = [padded[i : i + height, j : j + width] for i in range(3) for j in range(3)]
-    patches = jnp.concatenate([*taps, jnp.ones((height, width, 1), pixels.dtype)], axis=-1)
-    centre = patches.mean(axis=(0, 1))
-    # With the mean patch in the margin, the margin adds nothing to the variance and needn't be cut off.
-    data = (with_margin(patches - centre[None, None]) + centre[None, None]) @ weights
-    mean = centre @ weights
-    variance = ((data - mean[None, None]) ** 2).sum(axis=(0, 1)) / (height * width)
-    return Plane(data, height, width, mean, variance)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    """A convolution with nothing before it."""
+
+    conv: Filter | DirectFilter
+    slots: int = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Plane) -> Plane:
+        return convolve(x, self.conv, into=blank(x, self.conv, self.slots))
 
 
-def resnet(
-    norm1: Norm, conv1: Filter, norm2: Norm, conv2: Filter, shortcut: np.ndarray | None, x: Plane
-) -> Plane:
-    h = convolve(x, conv1, norm=norm1(x), into=x.spare if shortcut is None else None)
-    residual = x.data if shortcut is None else x.data @ shortcut
-    return dataclasses.replace(convolve(h, conv2, norm=norm2(h), into=residual, add=True), spare=h.data)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    norm: Norm
+    query: Affine
+    """Holds the keys' projection too."""
+    value: Affine
+    """Holds the output's projection too."""
+
+    def __call__(self, x: Plane) -> Plane:
+        (gain, offset), image = self.norm(x), x.image
+        normed = (image * gain[None, None] + offset[None, None]).reshape(1, x.height * x.width, -1)
+        mixed = dense(self.value, attend_to(normed, dense(self.query, normed)))
+        return x.holding(image + mixed.reshape(image.shape))
 
 
-def attention(norm: Norm, query: Affine, value: Affine, x: Plane) -> Plane:
-    """`query` holds the keys' projection too, and `value` the output's."""
-    gain, offset = norm(x)
-    normed = (x.image * gain[None, None] + offset[None, None]).reshape(1, x.height * x.width, -1)
-    mixed = dense(value, attend_to(normed, dense(query, normed)))
-    return dataclasses.replace(Plane.of(x.image + mixed.reshape(x.image.shape)), spare=x.spare)
+def widen(norm: Norm, conv: Filter, shortcut: np.ndarray, x: Plane) -> Plane:
+    """The first half of a residual block that changes the width. It leaves the shortcut in slot 0."""
+
+    def project(data: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
+        at = (np.int32(0), row, np.int32(0), np.int32(0))
+        pixels = block_at(x.data, at, (1, _SHORTCUT_ROWS, *x.data.shape[2:]))
+        return with_block(data, pixels @ shortcut, at), None
+
+    rows = np.arange(1, 1 + x.height, _SHORTCUT_ROWS, dtype=np.int32)
+    data = jax.lax.scan(project, blank(x, conv, 2), rows)[0]
+    return convolve(x, conv, norm=norm(x), into=data, slot=np.int32(1))
 
 
-def plain(conv: Filter, x: Plane) -> Plane:
-    return convolve(x, conv)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Residuals:
+    """Consecutive residual blocks of one width, and the attention between them, as one loop.
+
+    So they are compiled once. A block's first convolution goes from slot 0 to slot 1, and its second adds to
+    slot 0. After `widen`, the loop starts with a second one.
+    """
+
+    norms: Norm
+    """Stacked, one for each convolution."""
+    convs: list[Filter]
+    attentions: Attention | None
+    """Stacked."""
+    attention_after: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """The convolutions that they follow."""
+
+    def __call__(self, x: Plane) -> Plane:
+        count = len(self.convs)
+
+        def plane(state: Any, slot: Any) -> Plane:
+            return Plane(state[0], x.height, x.width, *state[1:], slot)
+
+        def attend(state: Any, index: jax.Array) -> Any:
+            attention = jax.tree.map(lambda stack: stack[index], self.attentions)
+            return _state(attention(plane(state, np.int32(0))))
+
+        def advance(state: Any, layer: Any) -> tuple[Any, None]:
+            index, slot, norm, bias, attention = layer
+            h, conv = plane(state, slot), OneOf(self.convs, index, bias)
+            state = _state(convolve(h, conv, norm=norm(h), into=None, slot=1 - slot, add=slot == 1))
+            if self.attention_after:
+                state = jax.lax.cond(attention >= 0, attend, lambda state, _: state, state, attention)
+            return state, None
+
+        indices, attentions = np.arange(count, dtype=np.int32), np.full(count, -1, np.int32)
+        attentions[list(self.attention_after)] = range(len(self.attention_after))
+        biases = jnp.stack([conv.bias for conv in self.convs])
+        layers = (indices, (count - indices) % 2, self.norms, biases, attentions)
+        return plane(jax.lax.scan(advance, _state(x), layers)[0], np.int32(0))
+
+
+def _state(x: Plane) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return x.data, x.mean, x.variance
 
 
 def head(norm: Norm, conv: Filter, x: Plane) -> jax.Array:
-    return convolve(x, conv, norm=norm(x)).image
+    return convolve(x, conv, norm=norm(x), into=blank(x, conv, 1)).image
 
 
 def search(table: np.ndarray, latents: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 Each result is a `Partial`: it can be called, and it is a pytree whose leaves are the prepared weights.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from jax.tree_util import Partial
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, dense, fold
-from jaxenc.models.cpu.convolution import Filter, Plane
+from jaxenc.models.cpu.convolution import Plane
+from jaxenc.models.cpu.filters import DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_layers as layers
 from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.families.ldm.autoencoder import (
@@ -34,26 +36,23 @@ def pays_off(architecture: Architecture) -> bool:
 
 def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     """`model.encode`, for a batch of one."""
-    kernel, bias = _weights(model.encoder.conv_in)
-    stem = Partial(layers.stem, np.vstack([kernel.reshape(-1, len(bias)), bias]))
     kernel, bias = _weights(model.encoder.conv_out)
     if model.quant_conv is not None:
         matrix, offset = _matrix(model.quant_conv)
         kernel, bias = kernel @ matrix, bias @ matrix + offset
-    conv_out = Filter.of(kernel, bias, _algorithm(model.architecture.stride), bfloat16=False)
-    head = Partial(layers.head, _norm(model.encoder.norm_out), conv_out)
-    return _chain([stem, *_body(model.encoder.layers(), 1, bfloat16), head])
+    conv_out = _filter((kernel, bias), _algorithm(model.architecture.stride), bfloat16=False)
+    body = _body(DirectFilter(*_weights(model.encoder.conv_in)), model.encoder.layers(), 1, bfloat16)
+    return _chain([*body, Partial(layers.head, _norm(model.encoder.norm_out), conv_out)])
 
 
 def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     """`model.decode`, for a batch of one."""
     stride = model.architecture.stride
     first = [] if model.post_quant_conv is None else [Partial(dense, _matrix(model.post_quant_conv))]
-    conv_in = Filter.of(*_weights(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
-    conv_out = Filter.of(*_weights(model.decoder.conv_out), _algorithm(1), bfloat16=False)
-    body = _body(model.decoder.layers(), stride, bfloat16)
-    head = Partial(layers.head, _norm(model.decoder.norm_out), conv_out)
-    return _chain([*first, Partial(Plane.of), Partial(layers.plain, conv_in), *body, head])
+    conv_in = _filter(_weights(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
+    conv_out = _filter(_weights(model.decoder.conv_out), _algorithm(1), bfloat16=False)
+    body = _body(conv_in, model.decoder.layers(), stride, bfloat16)
+    return _chain([*first, *body, Partial(layers.head, _norm(model.decoder.norm_out), conv_out)])
 
 
 def search(directions: jax.Array, offsets: jax.Array) -> Partial:
@@ -64,21 +63,65 @@ def search(directions: jax.Array, offsets: jax.Array) -> Partial:
     return Partial(layers.search, aligned(np.hstack([table, filler])))
 
 
-def _body(modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Partial]:
-    prepared = []
-    for module in modules:
-        if isinstance(module, ResnetBlock):
-            prepared.append(_resnet(module, _algorithm(stride), bfloat16))
-        elif isinstance(module, AttnBlock):
-            prepared.append(_attention(module))
+def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Any]:
+    prepared: list[Any] = [Partial(Plane.of), layers.Plain(first, slots=1)]
+    for head, *rest in _stretches(modules):
+        if isinstance(head, ResnetBlock):
+            if head.nin_shortcut is None:  # The blocks will work in the array that they are given.
+                prepared[-1] = dataclasses.replace(prepared[-1], slots=2)
+            prepared += _residuals([head, *rest], _algorithm(stride), bfloat16)
         else:
-            down = isinstance(module, Downsample)
+            down = isinstance(head, Downsample)
             stride = stride * 2 if down else stride // 2
             algorithm = winograd.HALVING if down else winograd.DOUBLING
-            prepared.append(
-                Partial(layers.plain, Filter.of(*_weights(module.conv), algorithm, bfloat16=bfloat16))
-            )
+            prepared.append(layers.Plain(_filter(_weights(head.conv), algorithm, bfloat16=bfloat16), slots=1))
     return prepared
+
+
+def _stretches(modules: Sequence[Layer]) -> list[list[Any]]:
+    """Each is one resampling, or the residual and attention blocks up to the next change of size or width."""
+    stretches: list[list[Any]] = []
+    for module in modules:
+        keeps_width = isinstance(module, ResnetBlock) and module.nin_shortcut is None
+        is_open = bool(stretches) and isinstance(stretches[-1][0], ResnetBlock)
+        if is_open and (keeps_width or isinstance(module, AttnBlock)):
+            stretches[-1].append(module)
+        else:
+            stretches.append([module])
+    return stretches
+
+
+def _residuals(
+    blocks: list[ResnetBlock | AttnBlock], algorithm: winograd.Algorithm, bfloat16: bool
+) -> list[Any]:
+    widening, norms, convs, attentions = [], [], [], {}
+    for block in blocks:
+        if isinstance(block, AttnBlock):
+            attentions[len(convs) - 1] = _attention(block)
+            continue
+        conv1 = _filter(_weights(block.conv1), algorithm, bfloat16=bfloat16)
+        kernel, bias = _weights(block.conv2)
+        if block.nin_shortcut is None:
+            norms.append(_norm(block.norm1))
+            convs.append(conv1)
+        else:
+            shortcut, shortcut_bias = _matrix(block.nin_shortcut)
+            widening.append(Partial(layers.widen, _norm(block.norm1), conv1, shortcut))
+            bias = bias + shortcut_bias
+        norms.append(_norm(block.norm2))
+        convs.append(_filter((kernel, bias), algorithm, bfloat16=bfloat16))
+    stacked = _stacked(list(attentions.values())) if attentions else None
+    return [*widening, layers.Residuals(_stacked(norms), convs, stacked, tuple(attentions))]
+
+
+def _stacked(alike: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *alike)
+
+
+def _filter(weights: Affine, algorithm: winograd.Algorithm, *, bfloat16: bool) -> Filter:
+    """Repacking wide weights would take nearly as long as multiplying by them."""
+    inputs, outputs = weights[0].shape[2:]
+    return Filter.of(*weights, algorithm, bfloat16=bfloat16, on_left=inputs * outputs >= 256 * 256)
 
 
 def _algorithm(stride: int) -> winograd.Algorithm:
@@ -86,17 +129,10 @@ def _algorithm(stride: int) -> winograd.Algorithm:
     return winograd.TILE_2 if stride >= 16 else winograd.TILE_4
 
 
-def _resnet(block: ResnetBlock, algorithm: winograd.Algorithm, bfloat16: bool) -> Partial:
-    kernel, bias = _weights(block.conv2)
-    shortcut, shortcut_bias = (None, 0) if block.nin_shortcut is None else _matrix(block.nin_shortcut)
-    conv1 = Filter.of(*_weights(block.conv1), algorithm, bfloat16=bfloat16)
-    conv2 = Filter.of(kernel, bias + shortcut_bias, algorithm, bfloat16=bfloat16)
-    return Partial(layers.resnet, _norm(block.norm1), conv1, _norm(block.norm2), conv2, shortcut)
-
-
-def _attention(block: AttnBlock) -> Partial:
-    query, value = fold(*map(_matrix, (block.q, block.k, block.v, block.proj_out)))
-    return Partial(layers.attention, _norm(block.norm), query, value)
+def _attention(block: AttnBlock) -> layers.Attention:
+    return layers.Attention(
+        _norm(block.norm), *fold(*map(_matrix, (block.q, block.k, block.v, block.proj_out)))
+    )
 
 
 def _norm(norm: GroupNorm) -> layers.Norm:
@@ -112,7 +148,7 @@ def _matrix(conv: Conv) -> Affine:
     return kernel[0, 0], bias
 
 
-def _chain(steps: list[Partial]) -> Partial:
+def _chain(steps: list[Any]) -> Partial:
     return Partial(_run, jax.tree.map(aligned, steps))
 
 

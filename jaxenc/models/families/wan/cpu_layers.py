@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, attend_to, dense, fold
-from jaxenc.models.cpu.convolution import Filter
+from jaxenc.models.cpu.filters import Filter
 from jaxenc.models.cpu.frames import convolve_frames
 from jaxenc.models.families.wan.architecture import Architecture
 from jaxenc.models.families.wan.autoencoder import (
