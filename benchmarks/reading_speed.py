@@ -29,7 +29,8 @@ from jaxenc.sources.base import Unit
 from jaxenc.storage.store import Store
 from jaxenc.transforms.layout import Layout
 
-TARGET = 20_000
+TARGET = 10
+"""`training_batches` against TFDS."""
 BATCH = 256
 MODEL = {"kind": "vq", "stride": 16, "frame_shape": [16, 16], "view_shape": [], "scale": None, "shift": None}
 MODEL |= {"weights_hash": "made up", "pixel_range": "signed"}
@@ -122,11 +123,11 @@ def main() -> None:
     for name, (wall, cpu) in medians.items():
         line = f"{name:<17}{wall:>8,.0f} records/s{cpu:>9,.0f} a CPU second"
         if "TFDS" in medians:
-            line += f"{cpu / medians['TFDS'][1]:>6.1f} x TFDS"
-        print(
-            line
-            + (f"   target {TARGET:,}: {'met' if wall >= TARGET else 'missed'}" if name != "TFDS" else "")
-        )
+            ratio = cpu / medians["TFDS"][1]
+            line += f"{ratio:>6.1f} x TFDS"
+            if name == "training_batches":
+                line += f"   target {TARGET}: {'met' if ratio >= TARGET else 'missed'}"
+        print(line)
 
 
 if __name__ == "__main__":

@@ -121,8 +121,8 @@ def training_batches(
 
 
 class _Stream(Protocol):
-    def read(self, number: int) -> tuple[Size | None, list[dict[str, Any]]]:
-        """The bucket and the records of a batch."""
+    def read(self, number: int) -> tuple[Size | None, list[bytes]]:
+        """The bucket and the unparsed records of a batch."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +145,7 @@ class _OneShape:
     stream: Stream
     batch_size: int
 
-    def read(self, number: int) -> tuple[None, list[dict[str, Any]]]:
+    def read(self, number: int) -> tuple[None, list[bytes]]:
         return None, self.stream.read(number * self.batch_size, self.batch_size)
 
 

@@ -79,11 +79,11 @@ class BucketStream:
         vars(self).update(state)
         self._forget()
 
-    def read(self, number: int) -> tuple[Size | None, list[dict[str, Any]]]:
-        """A batch's bucket and records. Numbers go on from one epoch to the next."""
+    def read(self, number: int) -> tuple[Size | None, list[bytes]]:
+        """A batch's bucket and unparsed records. Numbers go on from one epoch to the next."""
         with self._lock:
             bucket, stored = self._read_remote(number) if self._dataset._window else self._read_local(number)
-        return self._buckets.sizes[bucket], list(map(self._dataset._parse, stored))
+        return self._buckets.sizes[bucket], stored
 
     def _positions(self, epoch: int, bucket: int, batch: int) -> list[int]:
         share, size = self._shares[bucket], self._split.batch_size

@@ -1,4 +1,4 @@
-"""A list of records to one batch of arrays. All batches of a bucket have the same names and shapes."""
+"""Stored records to one batch of arrays. All batches of a bucket have the same names and shapes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxenc.dataset.buckets import Size, shape_in_bucket
+from jaxenc.dataset.columns import parse_columns
 from jaxenc.dataset.reader import Dataset
 from jaxenc.dataset.shapes import fields_with_views, flattened, for_bucket, without_axis
 from jaxenc.errors import RequestError
@@ -93,24 +94,25 @@ class Collate:
         return {name: dataset.constants[name] for name in names}
 
     def __call__(
-        self, records: list[dict[str, Any]], size: Size | None, rng: np.random.Generator
+        self, records: list[bytes], size: Size | None, rng: np.random.Generator
     ) -> dict[str, np.ndarray]:
         """`size` is the bucket's."""
         # One draw serves all the fields of a record, so that pairs and masks stay aligned.
         views = rng.integers(self._model["view_shape"] or 1, size=len(records))
         starts = rng.random(len(records))
-        batch = {}
+        batch, columns = {}, parse_columns(self._dataset, records, self.fields)
         if self._empty_caption:  # With a generator of its own, so that the rest of the batch is the same.
             dropped = rng.spawn(1)[0].random(len(records)) < self._form.caption_dropout
-            records = [
-                r | self._empty_caption if drop else r for r, drop in zip(records, dropped, strict=True)
-            ]
+            for name, empty in self._empty_caption.items():
+                columns[name] = [empty if drop else v for v, drop in zip(columns[name], dropped, strict=True)]
             batch[self._unused("caption_dropped")] = dropped
         array: np.ndarray
         for name, field in self.fields.items():
-            values = [record[name] for record in records]
+            values = columns[name]
             mask = np.array([value is not None for value in values], bool) if name in self._optional else None
-            if name in self._with_views:
+            if name in self._with_views and isinstance(values, np.ndarray):
+                values = values[np.arange(len(values)), views]
+            elif name in self._with_views:
                 values = [v if v is None else v[view] for v, view in zip(values, views, strict=True)]
             if field["type"] in _SCALARS:
                 array = np.array([value or 0 for value in values], _SCALARS[field["type"]])
@@ -134,7 +136,7 @@ class Collate:
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in self.fields else name
 
-    def _feature_spec(self, name: str, size: Size, values: list[Any]) -> Spec:
+    def _feature_spec(self, name: str, size: Size, values: Any) -> Spec:
         """A feature has one shape in a bucket, time aside, and only the bucket's records say which."""
         spec = self._specs[name]
         if None not in without_axis(spec, TIME).shape:
@@ -148,13 +150,14 @@ class Collate:
         return spec._replace(shape=tuple(side if axis == TIME else own for axis, side, own in sides))
 
     def _stack(
-        self, name: str, spec: Spec, values: list[Any], starts: np.ndarray, present: np.ndarray | None
+        self, name: str, spec: Spec, values: Any, starts: np.ndarray, present: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The mask runs along the first axis that varies. If none does, it says who has the field."""
         if None not in spec.shape and name not in self._lengths:
-            blank = None if present is None else np.zeros(spec.shape, spec.dtype)
-            array = np.array([blank if value is None else value for value in values], spec.dtype)
-            return array.reshape(len(values), *spec.shape), present
+            if present is not None:
+                blank = np.zeros(spec.shape, spec.dtype)
+                values = [blank if value is None else value for value in values]
+            return np.asarray(values, spec.dtype).reshape(len(values), *spec.shape), present
         shape = [
             most if side is None else side for side, most in zip(spec.shape, self._largest[name], strict=True)
         ]

@@ -4,7 +4,6 @@ import bisect
 import functools
 import hashlib
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,15 @@ def random_keys(count: int, *salt: object) -> np.ndarray:
 def permuted(position: int, count: int, *salt: object) -> int:
     """A permutation of `range(count)` for each salt. No library's next version can change it."""
     return int(_block(position // _BLOCK, count, salt).item(position % _BLOCK))
+
+
+def _permuted_run(positions: range, count: int, *salt: object) -> list[int]:
+    """`permuted` of consecutive positions."""
+    found: list[int] = []
+    for first in range(positions.start // _BLOCK * _BLOCK, positions.stop, _BLOCK):
+        block = _block(first // _BLOCK, count, salt)
+        found += block[max(0, positions.start - first) : positions.stop - first].tolist()
+    return found
 
 
 @functools.lru_cache(256)
@@ -74,6 +82,11 @@ class Shuffle:
         place = bisect.bisect_right(starts, position) - 1
         return self._firsts[order[place]] + position - starts[place]
 
+    def records(self, epoch: int, positions: range) -> list[int]:
+        if self._window:
+            return [self.record(epoch, position) for position in positions]
+        return _permuted_run(positions, self._firsts[-1], self._seed, epoch)
+
     def _layout(self, epoch: int) -> tuple[list[int], list[int]]:
         """The epoch's shards, and the position at which each starts."""
         layout = self._layouts.get(epoch)
@@ -105,14 +118,18 @@ class Stream:
         self._ahead = min(read_ahead(dataset), share) if order else 0
         self._held: tuple[int, list[bytes]] = (0, [])
 
-    def read(self, first: int, count: int) -> list[dict[str, Any]]:
-        """The records from number `first` of the stream: `count` of them, or as many as are left."""
+    def read(self, first: int, count: int) -> list[bytes]:
+        """The unparsed records from number `first` of the stream: `count` of them, or as many as are left."""
         stop, (held_from, held) = min(first + count, self._total), self._held
         if not held_from <= first <= stop <= held_from + len(held):
-            numbers = range(first, min(max(stop, first + self._ahead), self._total))
-            held_from, held = self._held = first, self._dataset._read_many(list(map(self._index, numbers)))
-        return list(map(self._dataset._parse, held[first - held_from : stop - held_from]))
+            indices = self._indices(first, min(max(stop, first + self._ahead), self._total))
+            held_from, held = self._held = first, self._dataset._read_many(indices)
+        return held[first - held_from : stop - held_from]
 
-    def _index(self, number: int) -> int:
-        epoch, place = divmod(number, self._share)
-        return self._order.record(epoch, self._start + place) if self._order else self._start + place
+    def _indices(self, first: int, stop: int) -> list[int]:
+        indices: list[int] = []
+        while (number := first + len(indices)) < stop:
+            epoch, place = divmod(number, self._share)
+            positions = range(self._start + place, self._start + min(self._share, place + stop - number))
+            indices += self._order.records(epoch, positions) if self._order else positions
+        return indices

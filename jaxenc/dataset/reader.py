@@ -69,6 +69,7 @@ class Dataset:
         """The settings, model, fields, classes, counts and shards: see docs/format.md."""
         self._store = store
         self._starts = [0, *itertools.accumulate(shard["written"] for shard in manifest["shards"])]
+        self._start_array = np.array(self._starts, np.int64)
         fields = manifest["fields"]
         self._absent = {name: "" if field["type"] == "text" else None for name, field in fields.items()}
         self._floats = [name for name, field in fields.items() if field["type"] == "float"]
@@ -211,7 +212,7 @@ class Dataset:
         try:
             with self._local_path(number) as path:
                 for stored in shards.read_all(path, self.manifest["shards"][number]["written"]):
-                    yield self._parse(_whole(stored))
+                    yield self._parse(stored)
         except (UnitError, FileNotFoundError) as error:
             raise self._unreadable(number, error) from None
 
@@ -224,24 +225,22 @@ class Dataset:
 
     def _read_many(self, indices: Sequence[int]) -> list[bytes]:
         """Unparsed records. Each shard is visited once, in the order in which `indices` reach them."""
-        places = collections.defaultdict(list)
-        for place, index in enumerate(indices):
-            places[bisect.bisect_right(self._starts, index) - 1].append(place)
-        found = [b""] * len(indices)
-        for number, wanted in places.items():
-            rows = [indices[place] - self._starts[number] for place in wanted]
-            for place, stored in zip(wanted, self._read(number, rows), strict=True):
-                found[place] = stored
-        return found
+        asked = np.array(indices, np.int64)
+        numbers = self._start_array.searchsorted(asked, "right") - 1
+        shard_of, rows = numbers.tolist(), collections.defaultdict(list)
+        for number, row in zip(shard_of, (asked - self._start_array[numbers]).tolist(), strict=True):
+            rows[number].append(row)
+        found = {number: iter(self._read(number, wanted)) for number, wanted in rows.items()}
+        return [next(found[number]) for number in shard_of]
 
     def _read(self, number: int, rows: list[int]) -> list[bytes]:
         if self._process != os.getpid():
             self._forget_files()
         with self._lock:
             try:
-                reader = self._reader(number)
+                read = self._reader(number).read
                 # Asked for at once, each takes five times as long.
-                return [_whole(reader.read([row])[0]) for row in rows]
+                return _whole([read([row])[0] for row in rows])
             except (UnitError, RuntimeError, FileNotFoundError) as error:
                 self._readers.pop(number, None)  # After a failure it would fail for sound records too.
                 raise self._unreadable(number, error) from None
@@ -266,8 +265,8 @@ class Dataset:
         return OSError(f"{path}: {cause}. {_VERIFY}")
 
 
-def _whole(stored: bytes) -> bytes:
+def _whole(stored: list[bytes]) -> list[bytes]:
     """Past the new end of a file that was cut while open, ArrayRecord gives empty records and no error."""
-    if not stored:
+    if not all(stored):
         raise UnitError("the file was cut short while it was open")
     return stored

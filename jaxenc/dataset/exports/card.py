@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from jaxenc.dataset.exports import columns
+from jaxenc.dataset.exports import arrow
 from jaxenc.dataset.exports.folder import CONSTANTS, MARKER
 from jaxenc.dataset.exports.mismatches import PIXEL_RANGES
 from jaxenc.dataset.exports.part import Part
@@ -123,7 +123,7 @@ def _fields(part: Part) -> Iterable[tuple[str, str, str, str]]:
         kind, shape, notes = part.fields[name]["type"], "", []
         if spec := part.specs.get(name):
             sides = zip(spec.axes, spec.shape, strict=True)
-            kind = columns.dtype(part, name).name
+            kind = arrow.dtype(part, name).name
             shape = ", ".join(
                 f"{_escaped(axis) if axis else ''} {'any' if n is None else n}".strip() for axis, n in sides
             )

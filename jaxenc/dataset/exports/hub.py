@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from jaxenc.dataset.exports import card, columns
+from jaxenc.dataset.exports import arrow, card
 from jaxenc.dataset.exports.part import Part
 
 
@@ -22,7 +22,7 @@ def check(part: Part) -> Iterator[str]:
 def write(part: Part, path: str) -> None:
     names, fields, features = part.names({}, verbatim=True), [], {}
     for name, new in names.items():
-        field = pa.field(new, columns.arrow_type(part, name))
+        field = pa.field(new, arrow.column_type(part, name))
         if feature := _array_feature(part, name):
             features[new] = feature
             # `datasets` believes a feature only if the column has its Arrow extension type.
@@ -38,7 +38,7 @@ def write(part: Part, path: str) -> None:
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for group in part.groups():
             arrays = [
-                columns.column(part, name, [record[name] for record in group], kind)
+                arrow.column(part, name, [record[name] for record in group], kind)
                 for name, kind in zip(names, schema.types, strict=True)
             ]
             writer.write_table(pa.table(arrays, schema=schema))
@@ -49,9 +49,9 @@ def _array_feature(part: Part, name: str) -> dict[str, Any] | None:
     spec = part.specs.get(name)
     if spec is None or not 2 <= len(spec.shape) <= 5 or None in spec.shape[1:] or part.absent(name):
         return None
-    if 0 in spec.shape or not pa.types.is_list(columns.arrow_type(part, name)):
+    if 0 in spec.shape or not pa.types.is_list(arrow.column_type(part, name)):
         return None
-    return {"_type": f"Array{len(spec.shape)}D", "shape": spec.shape, "dtype": columns.dtype(part, name).name}
+    return {"_type": f"Array{len(spec.shape)}D", "shape": spec.shape, "dtype": arrow.dtype(part, name).name}
 
 
 def finish(part: Part, files: list[str]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet
 
-from jaxenc.dataset.exports import columns, mismatches
+from jaxenc.dataset.exports import arrow, mismatches
 from jaxenc.dataset.exports.part import Part
 from jaxenc.dataset.shapes import varies_in_size
 from jaxenc.format.specs import TIME
@@ -31,7 +31,7 @@ def check(part: Part) -> Iterator[str]:
 
 def write(part: Part, path: str) -> None:
     names = part.names({part.main_codes: "encoding"}, verbatim=True)
-    kinds = {name: columns.arrow_type(part, name, flat=name in part.pictures, halves=False) for name in names}
+    kinds = {name: arrow.column_type(part, name, flat=name in part.pictures, halves=False) for name in names}
     schema = pa.schema([(names[name], kind) for name, kind in kinds.items()])
     lacks_caption = "caption" not in (*names, *names.values())
     if lacks_caption:  # dalle-mini needs the column, even if it is empty.
@@ -49,7 +49,7 @@ def write(part: Part, path: str) -> None:
                 values = [record[name] for record in group]
                 if name in part.pictures:
                     values = [None if value is None else value.ravel() for value in values]
-                arrays.append(columns.column(part, name, values, kind))
+                arrays.append(arrow.column(part, name, values, kind))
             if lacks_caption:
                 arrays.append(pa.array([""] * len(group), pa.string()))
             for name in shaped:

@@ -14,7 +14,7 @@ _RECORDS_A_READ = 16
 class Rows:
     def __init__(self, dataset: Dataset, seed: int | None, *, per_view: bool) -> None:
         """Without a `seed`, the records keep their order."""
-        self._records, self._is_split = len(dataset), per_view
+        self._records, self._parse, self._is_split = len(dataset), dataset._parse, per_view
         self._views = dataset.manifest["model"]["view_shape"][0] if per_view else 1
         self.count = self._records * self._views
         self._order = None if seed is None else Shuffle(dataset, seed, 0, self._records)
@@ -43,7 +43,7 @@ class Rows:
 
     def _read_records(self, numbers: range) -> Iterator[dict[str, Any]]:
         for first in numbers[::_RECORDS_A_READ]:
-            yield from self._stream.read(first, min(_RECORDS_A_READ, numbers.stop - first))
+            yield from map(self._parse, self._stream.read(first, min(_RECORDS_A_READ, numbers.stop - first)))
 
     def _row(self, record: dict[str, Any], view: int) -> dict[str, Any]:
         row = record | {self._view_field: view}

@@ -23,7 +23,7 @@ def dtype(part: Part, name: str) -> np.dtype:
     return part.widened(name, np.zeros(0, part.fields[name]["dtype"]), np.int32).dtype
 
 
-def arrow_type(part: Part, name: str, *, flat: bool = False, halves: bool = True) -> pa.DataType:
+def column_type(part: Part, name: str, *, flat: bool = False, halves: bool = True) -> pa.DataType:
     """A `flat` array is one list. Without `halves`, float16 is widened."""
     field = part.fields[name]
     if field["type"] != "tensor" or field["dtype"].startswith(("complex", "float128")):
