@@ -25,6 +25,17 @@ class SampleError(Exception):
         """True for a loss that says nothing of the job's health, such as a lasting 404."""
 
 
+class GoneForGood(SampleError):
+    """A URL that isn't worth asking for again: a lasting 404, or a site that has opted out."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, expected=True)
+
+
+class OtherJob(RequestError):
+    """The output holds a job with another input or other settings. A new output could reuse its records."""
+
+
 class CallerError(RuntimeError):
     """Code that was given to `jaxenc.encode` raised. It stops the job, and is the `__cause__`."""
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import types
 from typing import NamedTuple
 
 import pytest
@@ -98,3 +99,28 @@ def status(cli):
     import json
 
     return lambda output="out": json.loads(cli("status", f"--input={output}", "--json", "--skipped").out)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Counts the pictures and clips that are decoded, and lists the models that are compiled."""
+    from jaxenc.pipeline import step
+    from jaxenc.transforms import image, video
+
+    seen = types.SimpleNamespace(decoded=0, compiled=[])
+
+    def counting(function):
+        def wrapper(*args, **kwargs):
+            seen.decoded += 1
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    def listing(self, key, compile=step.Devices.step):
+        seen.compiled.append(key.encoder)
+        return compile(self, key)
+
+    monkeypatch.setattr(image, "decode_picture", counting(image.decode_picture))
+    monkeypatch.setattr(video, "open_footage", counting(video.open_footage))
+    monkeypatch.setattr(step.Devices, "step", listing)
+    return seen

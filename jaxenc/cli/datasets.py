@@ -67,7 +67,7 @@ def _status_lines(report: dict[str, Any]) -> list[str]:
             f"last seen {display.duration(w['seconds_since_seen'])} ago"
             for w in report["workers"]
         ]
-    lines += note_lines(report)
+    lines += [*note_lines(report), *display.reuse_lines(report)]
     lines += [f"failed: {failure['input']}: {failure['reason']}" for failure in report["failures"]]
     return lines + [f"partly lost: {lost['input']}: {lost['reason']}" for lost in report["damaged_inputs"]]
 

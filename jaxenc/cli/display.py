@@ -1,6 +1,6 @@
 """What a running job shows: its phase and counts, and the closing summary."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxenc.cli import progress
 from jaxenc.dataset.record_text import note_lines
@@ -66,11 +66,13 @@ def summary(outcome: "Outcome", output: str) -> list[str]:
         line = f"{counted(meter.images, 'image')} in {duration(meter.elapsed)} ({rate(meter.rate)})"
         if compiling := meter.seconds["compiling"]:
             line += f", besides {duration(compiling)} of compiling"
-        lines += [f"{line}.", _where_the_time_went(outcome)]
+        # The advice is about encoding, of which these do little.
+        is_copying = outcome.is_rewrite or 2 * counts.get("reused", 0) > counts["written"]
+        lines += [f"{line}."] if is_copying else [f"{line}.", _where_the_time_went(outcome)]
     if used := [bucket for bucket in counts.get("buckets", ()) if bucket["count"]]:
         listed = ", ".join(f"{b['size'][0]}x{b['size'][1]}: {b['count']:,}" for b in used)
         lines.append(f"Records in each bucket: {listed}.")
-    lines += note_lines(counts)
+    lines += [*note_lines(counts), *reuse_lines(counts)]
     if outcome.complete:
         lines.append(f"Complete: {tally}, in {output}.")
     elif not outcome.remaining:
@@ -87,8 +89,19 @@ def summary(outcome: "Outcome", output: str) -> list[str]:
             "`jaxenc status --skipped` with this folder as --input lists the skipped samples and why."
         )
     if outcome.complete and not counts["written"]:
-        lines.append("warning: every sample was filtered out, by --where or a transform that gave None.")
+        lines.append(
+            "warning: every sample was filtered out, by --where, --exclude or a transform that gave None."
+        )
     return lines
+
+
+def reuse_lines(report: dict[str, Any]) -> list[str]:
+    """For a summary or a status of a job with --reuse."""
+    if "reused_fields" not in report:
+        return []
+    fields = ", ".join(f"{name} {count:,}" for name, count in report["reused_fields"].items())
+    copied = f" Copied: {fields}." if len(report["reused_fields"]) > bool(report["reused"]) else ""
+    return [f"Reused {report['reused']:,} of {counted(report['written'], 'record')}.{copied}"]
 
 
 def _where_the_time_went(outcome: "Outcome") -> str:

@@ -1,11 +1,15 @@
-"""The commands that read pictures: encode, convert, preview and train."""
+"""The commands that run jobs: encode, convert, rewrite and train."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from jaxenc.cli import display
 from jaxenc.cli.backend import start_backend
-from jaxenc.cli.preview_report import preview_lines
-from jaxenc.dataset.preview import PreviewSettings
-from jaxenc.dataset.preview import preview as try_job
-from jaxenc.job.runner import run_job
+from jaxenc.cli.reuse_command import reuse_command
+from jaxenc.errors import OtherJob, RequestError
+from jaxenc.job.rewrite import RewriteSettings
+from jaxenc.job.runner import Outcome, run_job, run_rewrite
 from jaxenc.job.settings import ConvertSettings, EncodeSettings
 from jaxenc.training.settings import TrainSettings
 
@@ -13,25 +17,37 @@ from jaxenc.training.settings import TrainSettings
 SHARES_CONFIGS_WITH = {"convert": (EncodeSettings,)}
 
 
-def encode(settings: EncodeSettings) -> int:
+def encode(settings: EncodeSettings, given: dict[str, Any]) -> int:
     start_backend(needs_devices=settings.encoding.needs_devices)
-    return _run(settings)
+    advice = "To make a dataset of the input as it is now, computing only what has changed:\n  "
+    try:
+        outcome = _run(functools.partial(run_job, settings), settings.output, "encoding")
+    except OtherJob as error:
+        raise RequestError(f"{error}.\n{advice}{reuse_command(given)}") from None
+    if outcome.is_stale and outcome.complete:
+        display.say(f"Some records are out of date. {advice}{reuse_command(given)}")
+    return int(outcome.remaining > 0)
 
 
 def convert(settings: ConvertSettings) -> int:
     start_backend(needs_devices=False)
-    return _run(settings)
+    return int(_run(functools.partial(run_job, settings), settings.output, "converting").remaining > 0)
 
 
-def _run(settings: ConvertSettings) -> int:
-    shown = display.Display()
+def rewrite(settings: RewriteSettings) -> int:
+    start_backend(needs_devices=settings.text.text_model is not None)
+    return int(_run(functools.partial(run_rewrite, settings), settings.output, "rewriting").remaining > 0)
+
+
+def _run(job: Callable[[display.Display], Outcome], output: str, activity: str) -> Outcome:
+    shown = display.Display(activity)
     try:
-        outcome = run_job(settings, shown)
+        outcome = job(shown)
     finally:
         shown.close()
-    for line in display.summary(outcome, settings.output):
+    for line in display.summary(outcome, output):
         display.say(line)
-    return int(outcome.remaining > 0)
+    return outcome
 
 
 def train(settings: TrainSettings) -> int:
@@ -39,10 +55,4 @@ def train(settings: TrainSettings) -> int:
     from jaxenc.training import trainer
 
     trainer.train(settings, display.say)
-    return 0
-
-
-def preview(settings: PreviewSettings) -> int:
-    start_backend(needs_devices=settings.encoding.needs_devices)
-    print("\n".join(preview_lines(try_job(settings, display.say), settings.grid)))
     return 0

@@ -29,6 +29,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "encode": Command("jobs:encode", "Encode a dataset into codes or moments. Run it again to resume.", True),
     "convert": Command("jobs:convert", "Pack any input into shards of undecoded samples for encode.", True),
+    "rewrite": Command("jobs:rewrite", "Filter, change or merge datasets, without their pictures.", True),
     "preview": Command("looking:preview", "Try a few samples with encode's flags before a long job."),
     "status": Command("datasets:status", "Show progress and counts, during a job or after it."),
     "verify": Command("datasets:verify", "Read every record, and check counts and checksums."),

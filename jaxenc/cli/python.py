@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxenc.cli import display, flags
 from jaxenc.dataset.reader import Dataset, open_dataset
-from jaxenc.errors import CallerError, RequestError, UnitError
+from jaxenc.errors import CallerError, OtherJob, RequestError, UnitError
 from jaxenc.format.manifest import PROGRESS
 from jaxenc.job import receipts
 from jaxenc.job.request import CallerCode
@@ -85,7 +85,7 @@ def _run(settings: EncodeSettings, code: CallerCode, *, is_guessed: bool) -> Dat
     store, shown = Store(settings.output), display.Display()
     try:
         was_empty = not store.names()
-        if is_guessed and store.names(receipts.RECEIPTS):
+        if is_guessed and (store.names(receipts.RECEIPTS) or (settings.reuse and code.features)):
             shown.log(
                 "warning: without version=, your code is taken to be the same if its functions and their "
                 "constants are. A change in the arrays, files or libraries that they use isn't noticed."
@@ -96,6 +96,9 @@ def _run(settings: EncodeSettings, code: CallerCode, *, is_guessed: bool) -> Dat
         if was_empty and is_alone and store.names() == [PROGRESS]:  # So that the mended code can start here.
             store.remove(PROGRESS, folder=True)
         raise
+    except OtherJob as error:
+        advice = f"With a new output, reuse={settings.output!r} computes only what has changed"
+        raise RequestError(f"{error}. {advice}") from None
     except UnitError as error:
         raise RuntimeError(f"{error}. Call encode again to resume.") from error
     finally:

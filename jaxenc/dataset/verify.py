@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError, StorageError, UnitError, describe
-from jaxenc.format import index, records, shards
+from jaxenc.format import digests, index, records, shards
 from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import receipts
 from jaxenc.job.completion import describe_dataset, tfds_agrees
@@ -23,7 +23,18 @@ from jaxenc.threads import ordered_map
 
 _LINE_SECONDS = 30
 _DESCRIPTION = ("fingerprint", "model", "written", "filtered", "skipped", "fields", "classes")
-_OPTIONAL = ("buckets", "notes", "constants", "text_model", "job", "format_version", "environments")
+_OPTIONAL = (
+    "buckets",
+    "notes",
+    "constants",
+    "text_model",
+    "job",
+    "format_version",
+    "environments",
+    "sources",
+    "reused",
+    "reused_fields",
+)
 
 
 class Damage(NamedTuple):
@@ -31,7 +42,7 @@ class Damage(NamedTuple):
     """Its entry in the manifest."""
     problem: str
     beside: str | None = None
-    """The damaged skip list or index, where the shard itself is sound."""
+    """The damaged skip list, index or digests, where the shard itself is sound."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +132,10 @@ def _damage(store: Store, shard: dict[str, Any], owners: dict[str, str], has_cli
         return Damage(shard, f"its skip list, {shard['skips']}, has changed", shard["skips"])
     if shard.get("index") and not index.is_sound(shard["index"], store.read(shard["index"])):
         return Damage(shard, f"its index, {shard['index']}, is missing or has changed", shard["index"])
+    if shard.get("digests") and not digests.is_sound(shard["digests"], store.read(shard["digests"])):
+        return Damage(
+            shard, f"its digests, {shard['digests']}, are missing or have changed", shard["digests"]
+        )
     return None
 
 
@@ -152,7 +167,7 @@ def mark_for_redo(store: Store, verdict: Verdict) -> None:
         receipts.reopen(store, units)
     for unit in units:
         store.remove(verdict.plan.shard_name(unit))
-    for folder in (receipts.SKIPPED, index.FOLDER):
+    for folder in (receipts.SKIPPED, index.FOLDER, digests.FOLDER):
         present = {f"{folder}/{name}" for name in store.names(folder)}
         for name in present.intersection(damage.beside for damage in verdict.damaged):
             store.remove(name)

@@ -46,6 +46,11 @@ def to_bytes(rows: np.ndarray) -> bytes:
     return file.getvalue()
 
 
+def from_bytes(data: bytes) -> np.ndarray:
+    rows: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
+    return rows
+
+
 def is_sound(name: str, data: bytes | None) -> bool:
     """An index's name ends with the start of its checksum."""
     named = NAME.fullmatch(name)
@@ -57,5 +62,4 @@ def read_index(store: Store, name: str) -> np.ndarray:
     data = store.read(name) if NAME.fullmatch(name) else None
     if data is None or not is_sound(name, data):
         raise OSError(f"{store.path(name)} is missing or damaged. `jaxenc verify` checks the whole dataset")
-    rows: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
-    return rows
+    return from_bytes(data)

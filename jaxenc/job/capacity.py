@@ -55,8 +55,8 @@ def estimate(plan: Plan, work: Work, encoded_bytes: int) -> Estimate:
     sizes = locations.in_parallel(_size_if_known, others[:: 1 + len(others) // _UNITS_MEASURED])
     guessed = [_SAMPLES_IN_A_STREAM if size is None else size // max(1, plan.sample_bytes) for size in sizes]
     samples = sum(counted_units) + sum(guessed) * len(others) // max(1, len(guessed))
-    each = encoded_bytes + plan.kept_bytes if work.maker.encoders else plan.sample_bytes
-    is_sure = None not in sizes and not work.maker.condition and not work.maker.transform
+    each = encoded_bytes + plan.kept_bytes if plan.job.command == "encode" else plan.sample_bytes
+    is_sure = None not in sizes and not work.maker.may_filter
     return Estimate(samples, each, max([*counted_units, *guessed], default=0), is_sure)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxenc.errors import UnitError
-from jaxenc.format import index, manifest, records
+from jaxenc.format import digests, index, manifest, records
 from jaxenc.job import receipts
 from jaxenc.job.claim import require_claim
 from jaxenc.job.constants import FOLDER as CONSTANTS
@@ -24,15 +24,22 @@ _SHARD_FACTS = ("unit", "input", "read", "written", "filtered", "skipped", "byte
 
 
 def summarize(plan: Plan, finished: Iterable[Receipt]) -> dict[str, Any]:
-    """The counts; also `buckets` and `notes`, where there are any."""
+    """The counts; also `buckets`, `notes` and what was reused, where there are any."""
     ordered = sorted(finished)
     summary: dict[str, Any] = dict(totals(ordered))
     counts, notes = collections.Counter[int](), dict[str, dict[str, Any]]()
+    reused, reused_fields = 0, collections.Counter[str]()
     for text, shards in collections.Counter(receipt.tallies for receipt in ordered).items():
         tallies = json.loads(text)
         counts.update({bucket: count * shards for bucket, count in tallies.get("buckets", ())})
+        reused += tallies.get("reused", 0) * shards
+        reused_fields.update(
+            {name: count * shards for name, count in tallies.get("reused_fields", {}).items()}
+        )
         for name, note in tallies.get("notes", {}).items():
             notes.setdefault(name, note | {"count": 0})["count"] += note["count"] * shards
+    if any(source["use"] == "reuse" for source in plan.described.get("sources", ())):
+        summary |= {"reused": reused, "reused_fields": dict(reused_fields)}
     if plan.buckets:
         summary["buckets"] = [{"size": list(size), "count": counts[i]} for i, size in enumerate(plan.buckets)]
     return summary | ({"notes": notes} if notes else {})
@@ -61,8 +68,7 @@ def describe_dataset(
 
 def _describe_shard(plan: Plan, receipt: Receipt) -> dict[str, Any]:
     entry = {"file": plan.shard_name(receipt.unit), **{name: getattr(receipt, name) for name in _SHARD_FACTS}}
-    if receipt.index:
-        entry["index"] = receipt.index
+    entry |= {name: file for name in ("index", "digests") if (file := getattr(receipt, name))}
     if plan.buckets:
         counts = dict(json.loads(receipt.tallies)["buckets"])
         entry["buckets"] = [counts.get(bucket, 0) for bucket in range(len(plan.buckets))]
@@ -89,9 +95,9 @@ def complete(
         for name, content in _tfds_metadata(document).items():
             store.write(name, content)
     if is_new or tidy:
-        listed = {shard.get(name) for shard in document["shards"] for name in ("skips", "index")}
+        listed = {shard.get(name) for shard in document["shards"] for name in ("skips", "index", "digests")}
         listed |= {entry["file"] for entry in (constants or {}).values()}
-        for folder in (receipts.SKIPPED, index.FOLDER, CONSTANTS):
+        for folder in (receipts.SKIPPED, index.FOLDER, digests.FOLDER, CONSTANTS):
             for name in {f"{folder}/{name}" for name in store.names(folder)} - listed:
                 store.remove(name)  # It is of an attempt that didn't stand.
     if is_new:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -37,3 +38,14 @@ def write_constants(store: Store, plan: Plan, arrays: Mapping[str, np.ndarray]) 
         store.write(listing[name]["file"], data)
     if read_constants(store, plan) is None:  # Or another worker's, which may differ by rounding, stand.
         store.write_json(_RECEIPT, sealed.seal({"plan": plan.id, "constants": listing}))
+
+
+def read_constant_arrays(store: Store, manifest: dict[str, Any]) -> dict[str, np.ndarray] | None:
+    """Those of another dataset, by field. None if any is missing or damaged."""
+    arrays = {}
+    for name, entry in manifest.get("constants", {}).items():
+        data = store.read(entry["file"]) or b""
+        if checksum(io.BytesIO(data)) != entry["xxh128"]:
+            return None
+        arrays[name] = np.load(io.BytesIO(data), allow_pickle=False)
+    return arrays

@@ -59,9 +59,14 @@ class JobLedger:
             fields=_compact(shard.schema()),
             environment=self._environment,
             tallies=_compact(tallies),
+            files_stamp=shard.files,
         )
-        rows = index.to_bytes(shard.index_rows) if self._plan.job.command == "encode" else None
-        files = (shard.file.path, shard.skips.path if shard.skips else None, rows)
+        rows = digests = None
+        if self._plan.job.command == "encode":
+            # A rewritten dataset keeps no trace of the records that it left out.
+            samples = b"" if self._plan.job.is_rewrite else end.samples
+            rows, digests = index.to_bytes(shard.index_rows), shard.digests(samples)
+        files = (shard.file.path, shard.skips.path if shard.skips else None, rows, digests)
         for attempt in range(self._retries):
             with contextlib.suppress(StorageError, OSError):
                 return self._record(receipts.publish(self._store, self._plan, receipt, *files))

@@ -35,6 +35,16 @@ def checked_dataset(store: Store) -> dict[str, Any]:
     return dataset
 
 
+def encoded_dataset(store: Store) -> dict[str, Any]:
+    """For a job that reads another's records. That one may be unfinished."""
+    dataset = checked_dataset(store)
+    if dataset["job"] is None:
+        raise RequestError(f"the job in {store.url} hasn't started, so it holds no records")
+    if dataset["job"]["command"] != "encode":
+        raise RequestError(f"{store.url} holds converted samples, not codes")
+    return dataset
+
+
 def _fault(dataset: dict[str, Any]) -> str | None:
     numbers = [dataset[name] for name in _COUNTS]
     for shard in dataset["shards"]:

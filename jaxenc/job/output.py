@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import NoReturn
 
-from jaxenc.errors import RequestError
+from jaxenc.errors import OtherJob, RequestError
 from jaxenc.format import shards
 from jaxenc.format.manifest import MANIFEST, PROGRESS, read_manifest
 from jaxenc.job import receipts
@@ -106,7 +106,7 @@ def require_same(store: Store, plan: Plan, job: Job, inputs: list[Input]) -> Non
         else:
             ignoring = UNRECORDED_IN_RELEASE_1
     if differences := [*job.differences(earlier, ignoring=ignoring), *_other_inputs(plan, inputs)[:1]]:
-        _refuse(store, differences)
+        _refuse(store, differences, may_reuse=job.makes_pictures_as(earlier))
 
 
 def _other_inputs(plan: Plan, inputs: list[Input]) -> list[str]:
@@ -125,8 +125,11 @@ def _other_inputs(plan: Plan, inputs: list[Input]) -> list[str]:
     return found
 
 
-def _refuse(store: Store, differences: list[str]) -> NoReturn:
-    advice = "Go back to its settings to resume it, or choose another --output"
+def _refuse(store: Store, differences: list[str], *, may_reuse: bool = False) -> NoReturn:
+    refusal = (
+        f"{store.url} holds a different job: {'; '.join(differences)}. "
+        "Go back to its settings to resume it, or choose another --output"
+    )
     if not store.names(receipts.RECEIPTS) and not any(map(shards.is_shard_name, store.names())):
-        advice += ". It has finished no shard, so deleting the folder loses nothing"
-    raise RequestError(f"{store.url} holds a different job: {'; '.join(differences)}. {advice}")
+        raise RequestError(f"{refusal}. It has finished no shard, so deleting the folder loses nothing")
+    raise (OtherJob if may_reuse else RequestError)(refusal)

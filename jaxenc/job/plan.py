@@ -92,6 +92,7 @@ class Plan:
         return (
             self.format_version == 1
             and not self.measured
+            and "sources" not in self.described
             and self.job.settings.keys() <= RELEASE_1_SETTINGS
             and layout.keys() == {"images", "required", "masks", "columns", "several", "sidecars"}
             and all(format in _RELEASE_1_FORMATS for _, format in self.inputs)
@@ -103,6 +104,7 @@ class Plan:
 def _id_of(document: dict[str, Any]) -> str:
     parts = [document.get(name) for name in ("job", "layout", "classes", "measured", "units")]
     parts.append([format for _, format in document["inputs"]])
+    parts += (source["id"] for source in document.get("described", {}).get("sources", ()))
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxenc.errors import UnitError
-from jaxenc.format import index
+from jaxenc.format import digests, index
 from jaxenc.format.manifest import MANIFEST, PROGRESS
 from jaxenc.job import sealed
 from jaxenc.job.claim import require_claim
@@ -49,10 +49,14 @@ class Receipt(NamedTuple):
     plan: str | None = None
     """The id of its plan. Release 1 wrote neither this nor what follows."""
     tallies: str = "{}"
-    """The records in each bucket and with each note, as JSON text."""
+    """The records in each bucket, with each note and reused, as JSON text."""
     index: str | None = None  # type: ignore[assignment]
     index_bytes: int | None = None
     skips_bytes: int | None = None
+    digests: str | None = None
+    digests_bytes: int | None = None
+    files_stamp: int | None = None
+    """Of the local files that its table points to."""
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Receipt":
@@ -65,7 +69,11 @@ class Receipt(NamedTuple):
 
     def files(self, plan: Plan) -> dict[str, int | None]:
         """The shard and the files beside it, with their sizes where those are on record."""
-        beside = ((self.skips, self.skips_bytes), (self.index, self.index_bytes))
+        beside = (
+            (self.skips, self.skips_bytes),
+            (self.index, self.index_bytes),
+            (self.digests, self.digests_bytes),
+        )
         return {plan.shard_name(self.unit): self.bytes} | {name: size for name, size in beside if name}
 
 
@@ -119,8 +127,9 @@ def publish(
     shard: str,
     skips: str | None = None,
     rows: bytes | None = None,
+    digested: bytes | None = None,
 ) -> Receipt:
-    """Publishes the staged `shard`, its skip list and its index `rows`. Returns the receipt that stands."""
+    """Publishes the staged `shard`, its skip list, index and digests. Returns the receipt that stands."""
     unit, name = receipt.unit, plan.shard_name(receipt.unit)
     receipt = receipt._replace(bytes=os.path.getsize(shard), xxh128=file_checksum(shard), plan=plan.id)
     require_claim(store, plan)
@@ -133,6 +142,10 @@ def publish(
         indexed = f"{index.FOLDER}/{unit:06d}-{checksum(io.BytesIO(rows))[:8]}.npy"
         receipt = receipt._replace(index=indexed, index_bytes=len(rows))
         store.write(indexed, rows)
+    if digested:
+        beside = f"{digests.FOLDER}/{unit:06d}-{checksum(io.BytesIO(digested))[:8]}.npz"
+        receipt = receipt._replace(digests=beside, digests_bytes=len(digested))
+        store.write(beside, digested)
     draft = _draft_name(unit, receipt.xxh128)
     store.write_json(draft, sealed.seal(receipt._asdict()))
     if not store.publish(shard, name, replace=False):
@@ -142,6 +155,10 @@ def publish(
         issued = read_receipt(store, plan, unit)
         if issued and issued.xxh128 == standing:
             store.remove(draft)
+            if issued.digests and store.size(issued.digests) != issued.digests_bytes:
+                # They are lost, and this attempt's are of other bytes. Only --reuse will miss them.
+                issued = issued._replace(digests=None, digests_bytes=None)
+                store.write_json(receipt_name(unit), sealed.seal(issued._asdict()))
             return issued
         if issued and not drafted:
             raise UnitError(f"{store.path(name)} doesn't match its receipt; run `jaxenc verify --redo`")

@@ -1,26 +1,33 @@
 """What a job is asked to do, resolved: its inputs are found, and its encoders are loaded."""
 
 import dataclasses
+import functools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxenc.format.specs import stored_bytes
-from jaxenc.job.fingerprint import Job, stored_settings
+from jaxenc.format.specs import Spec, stored_bytes
+from jaxenc.job.fingerprint import Job, cutting_settings, signature, stored_settings
 from jaxenc.job.plan import Plan
 from jaxenc.job.settings import ConvertSettings, EncodeSettings, Encoding
 from jaxenc.job.survey import survey
 from jaxenc.models.encoder import CutSample, Encoder, Picture, Task
 from jaxenc.pipeline import clip_digests
-from jaxenc.pipeline.record import RecordMaker, renamed, source_name
+from jaxenc.pipeline.maker import RecordMaker
+from jaxenc.pipeline.record import renamed, source_name
+from jaxenc.pipeline.reuse.copies import Signatures
 from jaxenc.pipeline.run import Work
 from jaxenc.sources.base import Input
 from jaxenc.transforms.custom import Transform
 from jaxenc.transforms.pictures import Cutter
 
 Log = Callable[[str], None]
+
+CHECKED_APART = ("text_field", "text_dtype")
+"""Reuse compares the text itself and the stored type, not these settings."""
 
 _TYPICAL_CAPTION = (
     "a photograph of a small house beside a lake, with mountains behind it in the evening light"
@@ -47,6 +54,8 @@ class Request:
     """A conversion has none."""
     job: Job
     transform: Transform | None = None
+    features: int = 0
+    """How many of the last encoders are the caller's."""
 
     @classmethod
     def of(
@@ -54,7 +63,7 @@ class Request:
     ) -> "Request":
         code, identity = code or CallerCode(), settings.reading.identity()
         if not isinstance(settings, EncodeSettings):
-            return cls(settings, inputs, Encoding(model=""), (), Job("convert", _plain(identity)))
+            return cls(settings, inputs, Encoding(model=""), (), Job("convert", plain(identity)))
         encoding, encoders = settings.encoding.load(log, code.features)
         for encoder in encoders:
             identity |= encoder.identity
@@ -63,7 +72,29 @@ class Request:
         identity |= {"seed": encoding.seed, **code.identity}
         if encoding.store_dtype:
             identity["store_dtype"] = encoding.store_dtype
-        return cls(settings, inputs, encoding, encoders, Job("encode", _plain(identity)), code.transform)
+        job = Job("encode", plain(identity))
+        return cls(settings, inputs, encoding, encoders, job, code.transform, len(code.features))
+
+    @property
+    def reuse(self) -> str | None:
+        return self.settings.reuse if isinstance(self.settings, EncodeSettings) else None
+
+    def identity_of(self, encoder: int) -> dict[str, Any]:
+        """The settings that decide what an encoder makes of its items."""
+        names = [name for name in self.encoders[encoder].identity if name not in CHECKED_APART]
+        if encoder >= len(self.encoders) - self.features:
+            names.append("version")
+        return {name: self.job.settings.get(name) for name in names}
+
+    @functools.cached_property
+    def signatures(self) -> Signatures:
+        cutting = cutting_settings(self.job.settings)
+        return Signatures(
+            signature(cutting),
+            tuple(signature(self.identity_of(number)) for number in range(len(self.encoders))),
+            tuple(number for number, encoder in enumerate(self.encoders) if encoder.reads_pictures),
+            is_random="seed" in cutting,
+        )
 
     @property
     def uses_devices(self) -> bool:
@@ -75,8 +106,25 @@ class Request:
 
     @property
     def constants(self) -> list[tuple[int, Task]]:
-        tasks = ((number, task) for number, encoder in enumerate(self.encoders) for task in encoder.constants)
-        return [(number, renamed(task, self.encoding.fields)) for number, task in tasks]
+        tasks = (renamed(encoder.constants, self.encoding.fields) for encoder in self.encoders)
+        return [(number, task) for number, some in enumerate(tasks) for task in some]
+
+    @property
+    def has_constants(self) -> bool:
+        return bool(self.constants)
+
+    @property
+    def given_constants(self) -> dict[str, np.ndarray] | None:
+        """Those that need no computing."""
+        return None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """The encoders' entries for the manifest."""
+        entries = {name: entry for one in self.encoders for name, entry in one.description.items()}
+        if text := entries.get("text_model"):
+            entries["text_model"] = with_new_names(text, self.encoding.fields.new_names)
+        return entries
 
     def make_plan(self, log: Log) -> Plan:
         """Raises UnitError if nothing could be read, and RequestError if what was read won't do."""
@@ -96,8 +144,7 @@ class Request:
             units = clip_digests.with_notes(units, self.inputs, reading.where, found.measured)
         return Plan(
             self.job,
-            {"model": None}
-            | {name: entry for one in self.encoders for name, entry in one.description.items()},
+            {"model": None} | self.described,
             [(input.name, input.format) for input in self.inputs],
             units,
             found.layout,
@@ -120,7 +167,7 @@ class Request:
         names = (
             name for name in {**then, **now} if name in ("scale", "shift") or name.startswith("latents_")
         )
-        return [name for name in names if _plain({name: now.get(name)}) != {name: then.get(name)}]
+        return [name for name in names if plain({name: now.get(name)}) != {name: then.get(name)}]
 
     def work(self, plan: Plan, indices: Sequence[int]) -> Work:
         reading, encoding = self.settings.reading, self.encoding
@@ -142,6 +189,7 @@ class Request:
             fields=encoding.fields,
             encoders=[encoder.prepare for encoder in self.encoders],
             transform=self.transform,
+            signatures=self.signatures,
         )
         context = reading.context(plan.layout, plan.classes, salvage=self.settings.skip_bad_shards)
         units = [(index, plan.units[index]) for index in indices]
@@ -149,19 +197,30 @@ class Request:
 
     def encoded_bytes(self, plan: Plan) -> int:
         """What the encoders add to a typical record."""
-        if not self.encoders:
-            return 0
-        geometry = self.encoding.geometry
-        frame = np.broadcast_to(np.uint8(0), (*max(geometry.sizes, key=lambda size: size[0] * size[1]), 3))
-        pictures = []
-        for name in plan.layout.images:
-            frames = [frame] * (self.encoding.clips.frame_count if name.startswith("video") else 1)
-            views = [frames] * int(np.prod(geometry.view_shape))
-            pictures.append(Picture(name, views, bool(geometry.view_shape), name.startswith("video")))
-        sample = CutSample(pictures if plan.layout.several else pictures[:1], lambda _: _TYPICAL_CAPTION, [])
-        tasks = (task for encoder in self.encoders for task in encoder.prepare(sample))
+        names = plan.layout.images if plan.layout.several else plan.layout.images[:1]
+        tasks = (task for encoder in self.encoders for task in encoder.prepare(self._typical(names)))
         return sum(stored_bytes(spec) for task in tasks for _, spec in task.outputs)
 
+    def first_outputs(self) -> list[Spec]:
+        """Of each encoder, for a typical still."""
+        return [encoder.prepare(self._typical(["image"]))[0].outputs[0][1] for encoder in self.encoders]
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    def _typical(self, names: Sequence[str]) -> CutSample:
+        geometry, pictures = self.encoding.geometry, []
+        for name in names:
+            frame = np.broadcast_to(np.uint8(0), (*max(geometry.sizes, key=math.prod), 3))
+            frames = [frame] * (self.encoding.clips.frame_count if name.startswith("video") else 1)
+            views = [frames] * math.prod(geometry.view_shape)
+            pictures.append(Picture(name, views, bool(geometry.view_shape), name.startswith("video")))
+        return CutSample(pictures, lambda _: _TYPICAL_CAPTION, [])
+
+
+def with_new_names(text_model: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    """The manifest's entry of that name, after --rename."""
+    return text_model | {
+        "fields": {new_names.get(name, name): it for name, it in text_model["fields"].items()}
+    }
+
+
+def plain(settings: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings))  # type: ignore[no-any-return]

@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Callable
 
-from jaxenc.errors import RequestError
+from jaxenc.errors import OtherJob
 from jaxenc.format.manifest import MANIFEST
-from jaxenc.job import receipts
+from jaxenc.job import changes, receipts
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress, totals
 from jaxenc.pipeline.input_settings import InputSettings
@@ -20,7 +20,7 @@ Log = Callable[[str], None]
 def reopen_missing(store: Store, plan: Plan, progress: Progress, log: Log) -> list[int]:
     """Makes a unit unfinished if its shard was deleted or cut.
 
-    Returns the units that lack only a skip list or an index. Doing one again writes those, and leaves its
+    Returns the units that lack only a file beside their shard. Doing one again writes those, and leaves its
     shard and its receipt as they are.
     """
     listings: dict[str, dict[str, int]] = {}
@@ -93,7 +93,9 @@ def require_unchanged(
     for receipt, stamp in doubtful.items():
         unit, then = plan.units[receipt.unit], Tally(receipt.read, receipt.digest)
         if change := reader.changes(receipt.unit, unit, then, is_partial=bool(receipt.lost)):
-            raise RequestError(_refusal(store, plan, receipt, inputs[unit.input].name, change))
+            if named := changes.first_changes(store, plan, receipt, reader, reading.text_encoding):
+                change += f" ({named})"
+            raise OtherJob(_refusal(store, plan, receipt, inputs[unit.input].name, change))
         progress.finished[receipt.unit] = receipt._replace(stamp=stamp)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format.manifest import read_manifest
-from jaxenc.job import completion, devices, output, resume
+from jaxenc.job import changes, completion, devices, output, resume, reuse, rewrite
 from jaxenc.job.claim import require_claim, write_claim
 from jaxenc.job.cluster import Cluster, join
 from jaxenc.job.constants import read_constants
@@ -14,7 +14,7 @@ from jaxenc.job.heartbeat import beat
 from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
 from jaxenc.job.request import CallerCode, Request
-from jaxenc.job.settings import ConvertSettings
+from jaxenc.job.settings import ConvertSettings, EncodeSettings
 from jaxenc.job.worker import Reporter, Worker
 from jaxenc.pipeline.meter import Failure, Meter
 from jaxenc.sources.base import Input
@@ -33,6 +33,9 @@ class Outcome:
     """Of the finished units: see `completion.summarize`."""
     meter: Meter
     on_cpu: bool
+    is_rewrite: bool
+    is_stale: bool
+    """Whether files that its table points to have changed since they were encoded."""
 
 
 def run_job(settings: ConvertSettings, reporter: Reporter, code: CallerCode | None = None) -> Outcome:
@@ -43,12 +46,20 @@ def run_job(settings: ConvertSettings, reporter: Reporter, code: CallerCode | No
             inputs = [code.rows] if code and code.rows else _find_inputs(settings, store, reporter)
         if cluster.index == 0:
             output.require_usable(store)
-        try:
-            return _Run(
-                Request.of(settings, inputs, reporter.log, code), store, cluster, reporter
-            ).to_the_end()
-        finally:
-            store.sweep()
+        if isinstance(settings, EncodeSettings):
+            reporter.phase("loading the model")
+        request = Request.of(settings, inputs, reporter.log, code)
+        reporter.phase("planning")
+        return _Run(request, store, cluster, reporter).to_the_end()
+
+
+def run_rewrite(settings: rewrite.RewriteSettings, reporter: Reporter) -> Outcome:
+    """Raises as `run_job` does."""
+    with join(settings.hosts) as cluster:
+        store = Store(settings.output)
+        if cluster.index == 0:
+            output.require_usable(store)
+        return _Run(rewrite.request_of(settings, reporter.log), store, cluster, reporter).to_the_end()
 
 
 def _find_inputs(settings: ConvertSettings, store: Store, reporter: Reporter) -> list[Input]:
@@ -64,15 +75,26 @@ def _find_inputs(settings: ConvertSettings, store: Store, reporter: Reporter) ->
 class _Run:
     def __init__(self, request: Request, store: Store, cluster: Cluster, reporter: Reporter) -> None:
         self._request, self._store, self._cluster, self._log = request, store, cluster, reporter.log
-        self._worker = Worker(request, store, cluster, reporter)
+        self._worker, self._is_stale = Worker(request, store, cluster, reporter), False
 
     def to_the_end(self) -> Outcome:
         cluster, worker = self._cluster, self._worker
-        plan, progress, remaining = self._open()
-        worker.run(plan, progress, remaining[cluster.index :: cluster.count])
-        cluster.gather("done", True)
-        verdict = cluster.broadcast("verdict", cluster.index == 0 and self._close(plan, progress, remaining))
-        return Outcome(**verdict, meter=worker.meter, on_cpu=worker.device == "cpu")
+        try:
+            plan, progress, remaining = self._open()
+            worker.run(plan, progress, remaining[cluster.index :: cluster.count])
+            cluster.gather("done", True)
+            verdict = cluster.broadcast(
+                "verdict", cluster.index == 0 and self._close(plan, progress, remaining)
+            )
+        finally:
+            self._store.sweep()
+        return Outcome(
+            **verdict,
+            meter=worker.meter,
+            on_cpu=worker.device == "cpu",
+            is_rewrite=plan.job.is_rewrite,
+            is_stale=self._is_stale,
+        )
 
     def _open(self) -> tuple[Plan, Progress, list[int]]:
         """The plan, and the units that remain for this worker or its cluster.
@@ -99,7 +121,8 @@ class _Run:
     def _make_plan(self) -> Plan:
         try:
             with failures.denial_is_a_request_error():
-                return self._request.make_plan(self._log)
+                sources, plan = reuse.described(self._worker.old), self._request.make_plan(self._log)
+                return dataclasses.replace(plan, described=plan.described | sources)
         except UnitError as error:  # There is no plan to show for it, but `status` should say what happened.
             failed = Meter(0, failures=[Failure(0, "the input", str(error))])
             beat(self._store, self._worker.place, "failed", failed)
@@ -115,6 +138,9 @@ class _Run:
         if count == 1 or store.is_local:  # Or each of many workers would list a whole bucket folder.
             to_repair = resume.reopen_missing(store, plan, progress, self._log)
         resume.require_unchanged(store, plan, progress, self._request.inputs, settings.reading, self._log)
+        if plan.layout.columns and plan.job.command == "encode" and progress.finished:
+            work = self._request.work(plan, list(progress.finished))
+            self._is_stale = changes.warn_of_changed_files(store, plan, progress, work, self._log)
         remaining = sorted([*progress.remaining(), *to_repair])
         if remaining:
             write_claim(store, plan, self._request.job)
@@ -173,7 +199,7 @@ class _Run:
                 )
             except RequestError as error:
                 raise UnitError(str(error)) if has_worked else error from None
-        constants = read_constants(store, plan) if request.constants else {}
+        constants = read_constants(store, plan) if request.has_constants else {}
         if constants is None:
             raise UnitError(f"{store.path('constants')} has gone or changed since it was written")
         completion.complete(store, plan, progress, constants, tidy=has_worked)

@@ -135,3 +135,12 @@ class ConvertSettings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncodeSettings(ConvertSettings):
     encoding: Encoding
+    reuse: str | None = option(
+        None, "An earlier dataset. What it holds for the same pictures and captions is copied, not computed."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        downloads = self.reading.downloads
+        if downloads.retry_urls and not self.reuse and not downloads.download_cache:
+            raise RequestError("--retry_urls has no effect without --reuse or --download_cache")

@@ -39,7 +39,8 @@ def read_status(store: Store) -> dict[str, Any]:
     return {
         "complete": dataset["complete"],
         **{name: dataset[name] for name in ("written", "filtered", "skipped")},
-        **{name: dataset[name] for name in ("buckets", "notes") if name in dataset},
+        "reused": dataset.get("reused", 0),
+        **{name: dataset[name] for name in ("reused_fields", "buckets", "notes") if name in dataset},
         "shards": dataset["units"],
         "finished_shards": len(finished),
         "failures": [] if dataset["complete"] else list(failures.values()),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from jaxenc.errors import UnitError, describe
-from jaxenc.job import capacity, devices, signals
+from jaxenc.job import capacity, devices, reuse, signals
 from jaxenc.job.claim import FolderTaken, require_claim
 from jaxenc.job.cluster import Cluster
 from jaxenc.job.constants import read_constants, write_constants
@@ -22,7 +23,7 @@ from jaxenc.pipeline.batching import Batcher, CompiledStep
 from jaxenc.pipeline.chunks import Chunk, StepKey
 from jaxenc.pipeline.loader import Loader
 from jaxenc.pipeline.meter import Meter
-from jaxenc.pipeline.run import encode_and_write
+from jaxenc.pipeline.run import Work, encode_and_write
 from jaxenc.pipeline.shard import encode_alone
 from jaxenc.pipeline.writer import Tolerance, Writer
 from jaxenc.storage.store import Store
@@ -34,6 +35,8 @@ _PATIENCE = 10.0  # Seconds that finished shards get to be published after a sto
 
 class Reporter(Protocol):
     def log(self, message: str) -> None: ...
+
+    def phase(self, name: str) -> None: ...
 
     def update(self, meter: Meter) -> None: ...
 
@@ -47,31 +50,40 @@ class Worker:
         self.meter = Meter(0)
         self._is_pod = hosts.mesh == "pod" and request.uses_devices
 
+    @functools.cached_property
+    def old(self) -> reuse.Old | None:
+        """The dataset of --reuse. It is opened only when there is work to do."""
+        return reuse.open_old(self._request, self._reporter.log)
+
     def run(self, plan: Plan, progress: Progress, units: list[int]) -> None:
         """Adds each finished unit to `progress`, and each failed one to the meter."""
-        lacks_constants = bool(self._request.constants) and read_constants(self._store, plan) is None
+        lacks_constants = self._request.has_constants and read_constants(self._store, plan) is None
         lacks_constants = lacks_constants and self._cluster.index == 0
         if not units and not lacks_constants and not self._is_pod:
             return
+        reuse.require_same(self.old, plan, self._request, self._reporter.log)
+        work = self._request.work(plan, units)
+        if self.old and units:
+            work = reuse.with_reuse(work, self.old, plan, self._request, self._reporter.log)
         # These take seconds: better now than after a signal, or on the meter's time.
         for slow in ("orbax.checkpoint", "tensorflow_datasets.proto"):
             importlib.import_module(slow)
         self.meter, state = Meter(len(units)), "stopped"
         try:
-            self._run(plan, progress, units, lacks_constants)
+            self._run(plan, progress, work, lacks_constants)
             state = "failed" if self.meter.failures else "done"
         finally:
             self.meter.stopped = time.monotonic()
             if units and self.checkpoint(plan, progress):
                 beat(self._store, self.place, state, self.meter)
 
-    def _run(self, plan: Plan, progress: Progress, units: list[int], lacks_constants: bool) -> None:
+    def _run(self, plan: Plan, progress: Progress, work: Work, lacks_constants: bool) -> None:
         request, store, log = self._request, self._store, self._reporter.log
-        settings, work = request.settings, request.work(plan, units)
+        settings = request.settings
         size, free = capacity.estimate(plan, work, request.encoded_bytes(plan)), capacity.free_bytes(store)
         capacity.require_room(size, store, free, log)
         fit = capacity.fit(
-            size, len(units), free, settings.loader_workers, model_on_cpu=self.device == "cpu", log=log
+            size, len(work.units), free, settings.loader_workers, model_on_cpu=self.device == "cpu", log=log
         )
         retries = settings.reading.access.retries
         ledger = JobLedger(store, plan, progress, self.meter, log, device=self.device, retries=retries)
@@ -115,12 +127,12 @@ class Worker:
                 return steps.step(key)
 
         batcher = Batcher(request.encoders, compile, self._cluster if self._is_pod else None)
-        if meter.units:
+        if meter.units and not self.old and not plan.job.is_rewrite:  # Those may need no model at all.
             batcher.warm_up()
         if lacks_constants:
-            write_constants(
-                self._store, plan, encode_alone(request.constants, batcher, request.overflow_reasons)
-            )
+            given = reuse.copied_constants(self.old, request) if self.old else request.given_constants
+            arrays = given or encode_alone(request.constants, batcher, request.overflow_reasons)
+            write_constants(self._store, plan, arrays)
         with contextlib.ExitStack() as trace:
             if request.settings.profile:
                 chunks = self._traced(chunks, trace, request.settings.profile)

@@ -38,6 +38,8 @@ class Task(NamedTuple):
     outputs: tuple[tuple[str, Spec], ...]
     """For each array that the step returns, a field. It holds the items' results end to end. Each is cut
     off at its share of the spec's size, which is how trailing padding is dropped."""
+    images: int | None = None
+    """The stills and frames that the items hold, less padding, where that isn't one an item."""
 
 
 class ItemType(NamedTuple):

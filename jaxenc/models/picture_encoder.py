@@ -38,8 +38,12 @@ class _FrameByFrame:
             )
             spec = self.spec(len(views) if has_view_axis else 0, frames, views[0][0].shape)
             field = f"{name}_moments" if self.role == "moments" else f"{name}_codes"
-            tasks.append(Task(items, ((field, spec),)))
+            tasks.append(Task(items, ((field, spec),), len(views) * self.frames_in(frames)))
         return tasks
+
+    def frames_in(self, stored: int) -> int:
+        """The frames of one view, of which `stored` are kept. A still has 0."""
+        return max(1, stored)
 
     def clip_items(
         self, views: Sequence[Sequence[np.ndarray]], notes: list[Note]
@@ -61,6 +65,9 @@ class _WholeClips(_FrameByFrame):
 
     time_stride: int
     full_frames: int
+
+    def frames_in(self, stored: int) -> int:
+        return 1 + max(0, stored - 1) * self.time_stride
 
     def clip_items(
         self, views: Sequence[Sequence[np.ndarray]], notes: list[Note]

@@ -19,6 +19,8 @@ class Skip(NamedTuple):
     key: str
     reason: str
     expected: bool = False
+    gone: bytes = b""
+    """The digest of its URL, if that is gone for good."""
 
 
 class Fault(NamedTuple):
@@ -126,7 +128,7 @@ class _Gathered:
 
     def _add_record(self, record: Record) -> None:
         slots = []
-        for encoder, (items, outputs) in record.tasks:
+        for encoder, (items, outputs, images) in record.tasks:
             first = items[0]
             stack = self._stacks.get(kind := (encoder, first.shape, first.dtype))
             if stack is None:
@@ -137,9 +139,9 @@ class _Gathered:
             slots.append(Slot(stack.key, len(items), outputs))
             self._item_bytes += max(len(items) * first.nbytes, sum(stored_bytes(spec) for _, spec in outputs))
             if encoder == 0:
-                self._images += len(items)
-        self._images += not slots
-        self._record_bytes += len(record.data)
+                self._images += images or len(items)
+        self._images += not slots or slots[0].key.encoder > 0
+        self._record_bytes += len(record.data) + len(record.tail)
         self._samples.append((record._replace(tasks=()), slots))
 
     def take(self, end: UnitEnd | None = None) -> Chunk:

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from jaxenc.errors import CallerError, SampleError, describe
+from jaxenc.errors import CallerError, GoneForGood, SampleError, describe
 from jaxenc.pipeline.chunks import CHUNK_BYTES, Fault, Outcome, Skip
+from jaxenc.pipeline.maker import Maker
 from jaxenc.pipeline.read import UnitEnd, UnitStart
-from jaxenc.pipeline.record import Record, RecordMaker
+from jaxenc.pipeline.record import Record
 from jaxenc.sources.sample import Sample
 from jaxenc.threads import ordered_flat_map
 from jaxenc.transforms.prefetch import prefetched
@@ -23,7 +23,7 @@ _GROUP_BYTES = 1 << 20
 _LARGE_SAMPLE, _LARGE_PICTURE = 64 << 20, 400 << 20  # In bytes. These are prepared alone.
 
 
-def filter_samples(stream: Iterable[Element], maker: RecordMaker) -> Iterator[Element]:
+def filter_samples(stream: Iterable[Element], maker: Maker) -> Iterator[Element]:
     def filtered(element: Element) -> Element:
         if not isinstance(element, Sample):
             return element
@@ -35,11 +35,11 @@ def filter_samples(stream: Iterable[Element], maker: RecordMaker) -> Iterator[El
     return map(filtered, stream)
 
 
-def fetch_remote(stream: Iterable[Element], maker: RecordMaker) -> Iterator[Element]:
-    return prefetched(stream, maker.references, maker.downloads, maker.retries)
+def fetch_remote(stream: Iterable[Element], maker: Maker) -> Iterator[Element]:
+    return prefetched(stream, maker.to_prefetch, maker.downloads, maker.retries)
 
 
-def make_records(stream: Iterable[Element], maker: RecordMaker, threads: int, budget: int) -> Iterator[Any]:
+def make_records(stream: Iterable[Element], maker: Maker, threads: int, budget: int) -> Iterator[Any]:
     """A unit is finished before the next is waited for, since that one's input may have stalled."""
     elements = iter(stream)
     for start in elements:
@@ -64,13 +64,9 @@ class _Group:
 class _Groups:
     """One unit's samples. Handing small ones to threads one by one would cost as much as decoding them."""
 
-    def __init__(self, elements: Iterator[Element], maker: RecordMaker, budget: int) -> None:
+    def __init__(self, elements: Iterator[Element], maker: Maker, budget: int) -> None:
         self._elements, self._maker, self._budget = elements, maker, budget
         self.end: UnitEnd | None = None
-        geometry = maker.cutter.geometry
-        self._cut_bytes = 0
-        if maker.encoders:
-            self._cut_bytes = 3 * max(map(math.prod, geometry.sizes)) * math.prod(geometry.view_shape)
 
     def __iter__(self) -> Iterator[_Group]:
         return iter(self._next_group, None)
@@ -85,10 +81,9 @@ class _Groups:
             group.append(element)
             if isinstance(element, Sample):
                 self._fetch(element)
-                is_clip = self._maker.may_be_clip(element)
-                files += element.weight()
-                cuts += self._cut_bytes * (self._maker.cutter.clips.frame_count if is_clip else 1)
-                if self._budget and self._cut_bytes:
+                size, is_clip = self._maker.cut_bytes(element)
+                files, cuts = files + element.weight(), cuts + size
+                if self._budget:
                     decoding = max(decoding, self._maker.decoding_bytes(element))
                 if is_clip or files >= _GROUP_BYTES or cuts >= CHUNK_BYTES:
                     break
@@ -103,7 +98,7 @@ class _Groups:
             sample.error = error
 
 
-def _prepare(maker: RecordMaker, group: _Group) -> Iterator[list[Outcome]]:
+def _prepare(maker: Maker, group: _Group) -> Iterator[list[Outcome]]:
     """A decoder leaves the processor's caches cold, so a group is all cut before any of it is serialized."""
     waiting: list[tuple[Any, Any]] = []
     group.elements.reverse()
@@ -112,7 +107,7 @@ def _prepare(maker: RecordMaker, group: _Group) -> Iterator[list[Outcome]]:
     yield _finished(waiting)
 
 
-def _cut(maker: RecordMaker, element: Element, waiting: list[tuple[Any, Any]]) -> Iterator[list[Outcome]]:
+def _cut(maker: Maker, element: Element, waiting: list[tuple[Any, Any]]) -> Iterator[list[Outcome]]:
     """Adds to `waiting` the sample, with a function that finishes its record or else with its outcome."""
     if not isinstance(element, Sample):
         waiting.append((None, element))
@@ -148,5 +143,6 @@ def _outcome_of(error: Exception, sample: Sample) -> Skip | Fault:
     if isinstance(error, CallerError):
         raise error
     if isinstance(error, SampleError):
-        return Skip(sample.key, describe(error), error.expected)
+        gone = sample.address if isinstance(error, GoneForGood) else b""
+        return Skip(sample.key, describe(error), error.expected, gone)
     return Fault(f"{sample.key}: {describe(error)}")

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxenc.errors import CallerError, RequestError, StorageError, UnitError, describe
+from jaxenc.format import digests
 from jaxenc.pipeline.clip_digests import Digester
 from jaxenc.sources.base import Context, Input, Source, Unit, file_stamps
 from jaxenc.sources.formats import FORMATS, open_source
@@ -59,6 +60,8 @@ class UnitEnd(NamedTuple):
     stamp: str | None = None
     read: int = 0
     digest: int = 0
+    samples: bytes = b""
+    """Rows of `digests.SAMPLE`."""
 
 
 class Reader:
@@ -74,10 +77,11 @@ class Reader:
         for index, unit in units:
             start, tally, name = UnitStart(index), Tally(), self._inputs[unit.input].name
             yield start
+            marks = bytearray()
             try:
                 stamp, damage = self.stamp(unit), None
                 try:
-                    yield from self._tracked(start, unit, tally)
+                    yield from self._tracked(start, unit, tally, marks)
                 except DamagedInput as error:
                     damage = describe(error)
                 if not start.fault and (now := self.stamp(unit)) not in (stamp, None):
@@ -86,18 +90,21 @@ class Reader:
                             "it changed while it was being read, or gives other samples every time"
                         )
                     stamp = now
-                end = UnitEnd(name, damage, bool(damage), stamp, tally.count, tally.digest)
+                end = UnitEnd(name, damage, bool(damage), stamp, tally.count, tally.digest, bytes(marks))
             except CallerError:
                 raise
             except Exception as error:
                 end = UnitEnd(name, describe(error))
             yield end
 
-    def _tracked(self, start: UnitStart, unit: Unit, tally: Tally) -> Generator[Sample, None, None]:
+    def _tracked(
+        self, start: UnitStart, unit: Unit, tally: Tally, marks: bytearray
+    ) -> Generator[Sample, None, None]:
         url, passed = self._inputs[unit.input].url, 0
         size = None if unit.size or self._context.access.cache_for(url) else locations.size_of(url)
         with contextlib.closing(self.samples(start.unit, unit, tally, hashes_clips=True)) as samples:
             for sample in samples:
+                marks += digests.sample_row(sample.key, tally.digest)
                 if unit.size:
                     start.fraction = tally.count / unit.size
                 elif size:

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import grain
 
 from jaxenc.format.records import import_protobuf
 from jaxenc.pipeline.batching import Batcher
 from jaxenc.pipeline.chunks import Chunk, in_chunks
+from jaxenc.pipeline.maker import Maker
 from jaxenc.pipeline.meter import Meter
 from jaxenc.pipeline.prepare import fetch_remote, filter_samples, make_records
 from jaxenc.pipeline.read import Reader
-from jaxenc.pipeline.record import RecordMaker
+from jaxenc.pipeline.reuse.release_1 import Release1
 from jaxenc.pipeline.stage import Stage
 from jaxenc.pipeline.writer import Writer
 from jaxenc.sources.base import Context, Input, Unit
@@ -24,10 +26,12 @@ class Work:
     units: Sequence[tuple[int, Unit]]
     inputs: dict[int, Input]
     context: Context
-    maker: RecordMaker
+    maker: Maker
     threads: int = 1
     budget: int = 256 << 20
     """The bytes that samples may take while they are prepared."""
+    release_1: Release1 | None = None
+    """Where --reuse names a dataset of that release."""
 
     def only(self, units: Sequence[tuple[int, Unit]]) -> "Work":
         inputs = {unit.input: self.inputs[unit.input] for _, unit in units}
@@ -42,7 +46,9 @@ def load(work: Work) -> grain.IterDataset:
 
 def _chunks(units: Iterable[tuple[int, Unit]], work: Work) -> Iterable[Chunk]:
     import_protobuf()
-    samples = Reader(work.inputs, work.context).read(units)
+    samples: Iterable[Any] = Reader(work.inputs, work.context).read(units)
+    if work.release_1:
+        samples = work.release_1.adopt(samples, dict(work.units), work.inputs)
     wanted = filter_samples(samples, work.maker)
     fetched = fetch_remote(wanted, work.maker)
     records = make_records(fetched, work.maker, work.threads, work.budget)  # Decode, cut, name, serialize.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxenc.errors import UnitError
-from jaxenc.format import index, records, shards
+from jaxenc.format import digests, index, records, shards
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import Spec, stored_bytes
 from jaxenc.models.encoder import Task
@@ -78,9 +78,13 @@ class OpenShard:
         self.skips: Scratch | None = None
         self.filtered = self.skipped = self.unexpected = self.further = 0
         self.first_loss = ""
+        self.files: int | None = None
+        """The sum of its records' `files_stamp`s."""
         self._signatures: collections.Counter[records.Signature] = collections.Counter()
         self._specs: dict[str, Spec] = {}
-        self._index = index.Builder()
+        self._index, self._digests = index.Builder(), digests.Builder()
+        self._last_key: str | None = None
+        self._reused: collections.Counter[tuple[tuple[int, str], ...]] = collections.Counter()
         self._notes: dict[str, dict[str, Any]] = {}
         self._reasons: collections.Counter[str] = collections.Counter()
 
@@ -93,27 +97,38 @@ class OpenShard:
         for sample in completed(encoded, overflow_reasons):
             if isinstance(sample, Skip):
                 skips.append(sample)
+                if sample.key == self._last_key:
+                    self._digests.continue_last()
                 continue
             record, fields = sample
             pieces: list[bytes | memoryview] = [record.data]
             for name, _, data in fields:
                 pieces += (records.tensor_prefix(name, len(data)), data)
-            self._write(pieces)
+            if record.is_further and record.key == self._last_key:
+                self._digests.continue_last()
+            self._write([*pieces, record.tail], record)
             self._signatures[record.signature] += 1
             self._specs.update(record.specs)
             self._index.add(record.key, record.bucket)
             self.further += record.is_further
+            if record.files_stamp is not None and not record.is_further:
+                self.files = ((self.files or 0) + record.files_stamp) % 2**63
+            if record.reused:
+                self._reused[record.reused] += 1
             if record.notes:
                 self._count_notes(record)
         self.filtered += encoded.chunk.filtered
         if skips:
             self._list_skips(skips)
 
-    def _write(self, pieces: list[Any]) -> None:
+    def _write(self, pieces: list[Any], record: Record) -> None:
         whole = b"".join(pieces)
         if isinstance(pieces[0], bytearray):  # A large record, of which ArrayRecord makes one more copy.
             pieces[0].clear()
         self._writer.write(whole)
+        if record.digest:
+            self._digests.add(record.digest, record.form, whole)
+            self._last_key = record.key
 
     def _count_notes(self, record: Record) -> None:
         for note in {note.name: note for note in record.notes}.values():
@@ -125,7 +140,9 @@ class OpenShard:
     def _list_skips(self, skips: list[Skip]) -> None:
         self.skips = self.skips or self._store.stage()
         with open(self.skips.path, "a", encoding="ascii") as file:
-            for key, reason, expected in skips:
+            for key, reason, expected, gone in skips:
+                if gone:
+                    self._digests.add_gone(gone, reason)
                 file.write(json.dumps({"key": key, "reason": locations.redact(reason)}) + "\n")
                 self.unexpected += not expected
                 if not expected and not self.first_loss:
@@ -155,9 +172,19 @@ class OpenShard:
     def index_rows(self) -> np.ndarray:
         return self._index.rows()
 
+    def digests(self, samples: bytes) -> bytes:
+        return self._digests.to_bytes(self.index_rows["key"], samples)
+
     def tallies(self) -> dict[str, Any]:
         buckets, counts = np.unique(self.index_rows["bucket"], return_counts=True)
-        return {"buckets": np.stack([buckets, counts], axis=1).tolist(), "notes": self._notes}
+        tallies = {"buckets": np.stack([buckets, counts], axis=1).tolist(), "notes": self._notes}
+        if self._reused:
+            fields = collections.Counter[str]()
+            for copied, count in self._reused.items():
+                fields.update({name: count for _, name in copied})
+            reused = sum(count for copied, count in self._reused.items() if copied[0][0] == 0)
+            tallies |= {"reused": reused, "reused_fields": fields}
+        return tallies
 
     def close(self) -> None:
         """A full disk may show only here."""

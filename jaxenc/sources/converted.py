@@ -22,7 +22,10 @@ class Converted(Source):
                 f"{self.input.url} isn't a finished conversion; run `convert` again to finish it"
             )
         if manifest["job"]["command"] != "convert":
-            raise RequestError(f"{self.input.url} is already encoded; give the original pictures as --input")
+            raise RequestError(
+                f"{self.input.url} is already encoded. Give the original pictures as --input, and this as "
+                "--reuse; or change it with `jaxenc rewrite`"
+            )
         return manifest
 
     def split(self, index: int) -> list[Unit]:

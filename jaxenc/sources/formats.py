@@ -2,6 +2,7 @@
 
 from jaxenc.sources.base import Context, Format, Input, Source
 from jaxenc.sources.converted import Converted
+from jaxenc.sources.encoded import Encoded
 from jaxenc.sources.folder import Folder
 from jaxenc.sources.frame_folders import FrameFolders
 from jaxenc.sources.joins import joined
@@ -22,8 +23,9 @@ FORMATS = {
     "tfds": Format(Tfds),
     "converted": Format(Converted),
     "memory": Format(Memory),
+    "encoded": Format(Encoded),
 }
-NAMED_FORMATS = tuple(name for name in FORMATS if name not in ("zips_with_metadata", "memory"))
+NAMED_FORMATS = tuple(name for name in FORMATS if name not in ("zips_with_metadata", "memory", "encoded"))
 """What `--input_format` takes."""
 
 

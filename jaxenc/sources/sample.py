@@ -6,6 +6,7 @@ import os
 import posixpath
 import stat
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +124,14 @@ class Sample:
     error: Exception | None = None
     """What fetching it ahead of time raised. It is raised again when the sample is prepared."""
     notes: list[Note] = dataclasses.field(default_factory=list)
+    address: bytes = b""
+    """A digest of the URLs of its pictures, if they are downloads."""
+    files_stamp: int | None = None
+    """Of the local files that its columns point to."""
+    unfetched: tuple[str, ...] = ()
+    """The columns whose place in `fetched` is empty, since `--reuse` has their record."""
+    adopted: Mapping[bytes, Any] | None = None
+    """The records of a dataset of release 1 that may be its own, by digest."""
 
     def folder(self) -> str:
         """The folder in which its picture lies: by its key, or by the path in a table's row."""

@@ -80,7 +80,7 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
 
 
 def _require_shared(settings: EncodeSettings) -> None:
-    for flag, url in (("output", settings.output), ("profile", settings.profile)):
+    for flag, url in (("output", settings.output), ("profile", settings.profile), ("reuse", settings.reuse)):
         if url is not None and (locations.scheme(url) not in _BUCKETS or not url.partition("://")[2]):
             raise RequestError(
                 f"--{flag}={locations.public_name(url)}: give a gs:// path. A folder would be on each "

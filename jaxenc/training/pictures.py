@@ -26,6 +26,9 @@ _CACHE_PIXELS = 1 << 27
 
 
 class _Quiet:
+    def phase(self, name: str) -> None:
+        pass
+
     def log(self, message: str) -> None:
         pass
 

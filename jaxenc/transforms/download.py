@@ -6,7 +6,7 @@ import ipaddress
 import time
 import zlib
 
-from jaxenc.errors import RequestError, SampleError, describe
+from jaxenc.errors import GoneForGood, RequestError, SampleError, describe
 from jaxenc.options import option
 from jaxenc.sources.sample import sniff
 from jaxenc.storage import client, failures
@@ -26,6 +26,9 @@ class Downloads:
     download_max_bytes: int = option(100_000_000, "A larger download is skipped.")
     download_cache: str | None = option(None, "Keep downloads, and lasting failures, in this folder.")
     allow_private_urls: bool = option(False, "Let URLs in the data reach private and loopback addresses.")
+    retry_urls: bool = option(
+        False, "Ask again for URLs that --reuse or --download_cache knows to be gone, as by a 404."
+    )
 
     def __post_init__(self) -> None:
         if min(self.download_threads, self.download_timeout, self.download_max_bytes) <= 0:
@@ -66,15 +69,16 @@ def try_once(url: str, settings: Downloads, timer: Timer, body: Body) -> None:
         with copy:
             while block := copy.read(BLOCK):
                 if not body.size and block.startswith(_GONE):
-                    raise SampleError(block.removeprefix(_GONE).decode(errors="replace"), expected=True)
+                    if settings.retry_urls:
+                        break
+                    raise GoneForGood(block.removeprefix(_GONE).decode(errors="replace"))
                 body.append(block)
         if body.size:
             return
     try:
         _request(url, settings, timer, body)
-    except SampleError as error:
-        if error.expected:
-            cache.put(entry, [_GONE, str(error).encode()])
+    except GoneForGood as error:
+        cache.put(entry, [_GONE, str(error).encode()])
         raise
     if sniff(next(body.blocks(), b"")[:16]):  # An outage may well answer 200, with a page of apology.
         cache.put(entry, body.blocks())
@@ -122,9 +126,11 @@ def _require_success(reply: client.Reply) -> None:
         wait = failures.seconds_to_wait(reply.headers.get("Retry-After"))
         raise failures.TransientError(status, wait=wait, status=reply.status)
     if reply.status != 200:
-        raise SampleError(f"the download failed: {status}", expected=reply.status in (404, 410, 451))
+        raise (GoneForGood if reply.status in (404, 410, 451) else SampleError)(
+            f"the download failed: {status}"
+        )
     if directive := _opt_out(reply.headers.get_all("X-Robots-Tag", [])):
-        raise SampleError(f"the site opts out with X-Robots-Tag: {directive}", expected=True)
+        raise GoneForGood(f"the site opts out with X-Robots-Tag: {directive}")
 
 
 def _read_body(reply: client.Reply, limit: int, body: Body) -> None:

@@ -86,6 +86,17 @@ def location(cell: Any, base: str, *, trusted: bool = False) -> Location:
     return Location(url)
 
 
+def locations_of(references: list[Reference], base: str) -> dict[str, Location]:
+    return {name: location(cell, base, trusted=trusted) for name, cell, trusted in references}
+
+
+def public_urls(places: Mapping[str, Location]) -> dict[str, str]:
+    """Empty unless all are downloads that the data names. A file beside a table may be replaced."""
+    if all(place.is_download and not place.is_own_server for place in places.values()):
+        return {name: place.url for name, place in places.items()}
+    return {}
+
+
 def read(url: str) -> bytes | File:
     """A file on disk, in a bucket, or inside a zip."""
     return read_file(url, clip=extension(url) in CLIPS)

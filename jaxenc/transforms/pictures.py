@@ -18,6 +18,8 @@ from jaxenc.transforms.footage import Footage
 from jaxenc.transforms.geometry import Draw, Geometry
 from jaxenc.transforms.layout import Slot
 
+GEOMETRY_FIELDS = ("original_size", "crop_top_left", "flipped")
+
 _STILLS = Note("untimed_stills", "stills, on which --fps, --clips and --clip_times have no effect", False)
 
 
@@ -53,6 +55,8 @@ class Cut(NamedTuple):
     """The fields of --record_geometry, which describe the first picture."""
     timing: video.Timing | None
     """Of the first clip, in a job whose clips are timed."""
+    size: tuple[int, int]
+    """The first picture's own width and height."""
 
 
 class Reels:
@@ -165,10 +169,12 @@ class Cutter:
         except SampleError as error:
             raise _blamed(slot, error) from None
 
-    def cut(self, sample: Sample, decoded: Iterable[Decoded], reels: Reels) -> Cut:
-        """The first picture chooses the bucket for all."""
+    def cut(
+        self, sample: Sample, decoded: Iterable[Decoded], reels: Reels, origin: tuple[int, int] | None
+    ) -> Cut:
+        """The first picture chooses the bucket for all, and `origin` seeds the random crop."""
         seed = self.seed + (reels.number << 64)  # Each of a file's clips has its own draw.
-        draw, geometry = Draw.of(seed, sample.origin or (0, 0)), None
+        draw, geometry = Draw.of(seed, origin or (0, 0)), None
         pictures, masks, bucket, recorded = [], [], 0, {}
         picture_sizes: list[tuple[int, int]] = []
 
@@ -195,19 +201,19 @@ class Cutter:
                     data: Any = slots.content(sample, slot)
                     moments.append(image.cut_mask(data, self.decoding, sample.notes, cut_mask))
             if is_mask:
-                masks.append((slot, *self._mask_field(moments[0])))
+                mask = np.stack(moments[0]) if self.geometry.view_shape else moments[0][0]
+                masks.append((slot, mask, self.mask_spec(mask)))
             else:
                 picture_sizes.append(size)
                 pictures.append(Cropped(slot, [list(view) for view in zip(*moments, strict=True)], is_clip))
         timing = None
         if self.clips.is_timed and (timing := reels.timing()) is None:
             sample.notes.append(_STILLS)
-        return Cut(pictures, masks, bucket, recorded, timing)
+        return Cut(pictures, masks, bucket, recorded, timing, picture_sizes[0])
 
-    def _mask_field(self, views: list[np.ndarray]) -> tuple[np.ndarray, Spec]:
-        axes: tuple[str, ...] = (HEIGHT, WIDTH, CHANNEL)[: views[0].ndim]
-        mask, axes = (np.stack(views), (VIEW, *axes)) if self.geometry.view_shape else (views[0], axes)
-        return mask, Spec(mask.dtype.name, mask.shape, axes, "mask")
+    def mask_spec(self, mask: np.ndarray) -> Spec:
+        views = [VIEW] * len(self.geometry.view_shape)
+        return Spec(mask.dtype.name, mask.shape, (*views, HEIGHT, WIDTH, CHANNEL)[: mask.ndim], "mask")
 
 
 def _are_alike(one: tuple[int, int], other: tuple[int, int]) -> bool:
@@ -219,22 +225,18 @@ def _are_alike(one: tuple[int, int], other: tuple[int, int]) -> bool:
 def _geometry_fields(
     geometry: Geometry, size: tuple[int, int], windows: list[tuple[int, int, bool]]
 ) -> dict[str, tuple[Any, Spec | None]]:
-    def field(values: Any, dtype: str, *axes: str) -> tuple[np.ndarray, Spec]:
-        array = np.array(values, dtype)
-        return array, Spec(dtype, array.shape, axes, "geometry")
+    corners, flips = np.array([window[:2] for window in windows], "int32"), [window[2] for window in windows]
+    views = (corners, np.array(flips, "bool")) if geometry.view_shape else (corners[0], flips[0])
+    values = (np.array(size[::-1], "int32"), *views)
+    return {name: geometry_field(name, value) for name, value in zip(GEOMETRY_FIELDS, values, strict=True)}
 
-    corners, flips = [window[:2] for window in windows], [window[2] for window in windows]
-    if geometry.view_shape:
-        return {
-            "original_size": field(size[::-1], "int32", OTHER),
-            "crop_top_left": field(corners, "int32", VIEW, OTHER),
-            "flipped": field(flips, "bool", VIEW),
-        }
-    return {
-        "original_size": field(size[::-1], "int32", OTHER),
-        "crop_top_left": field(corners[0], "int32", OTHER),
-        "flipped": (flips[0], None),
-    }
+
+def geometry_field(name: str, value: Any) -> tuple[Any, Spec | None]:
+    """Without views, `flipped` is a plain bool."""
+    if not isinstance(value, np.ndarray):
+        return value, None
+    axes = (VIEW,) if name == "flipped" else (VIEW, OTHER)[-value.ndim :]
+    return value, Spec(value.dtype.name, value.shape, axes, "geometry")
 
 
 def _blamed(slot: Slot, error: SampleError) -> SampleError:

@@ -64,10 +64,8 @@ def _wanted(sample: Sample, references: Callable[[Sample], list[fetch.Reference]
     if sample.problem or sample.error:
         return []
     try:
-        found = [
-            (name, fetch.location(cell, sample.base, trusted=trusted))
-            for name, cell, trusted in references(sample)
-        ]
+        wanted = references(sample)
+        found = list(fetch.locations_of(wanted, sample.base).items()) if wanted else []
     except Exception as error:
         sample.error = error.with_traceback(None) if isinstance(error, SampleError) else error
         return []

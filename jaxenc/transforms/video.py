@@ -102,8 +102,20 @@ def open_footage(clip: bytes | File, clips: Clips, decoding: Decoding, *, square
     return NumberedFrames(clip, clips.input_fps, decoding)
 
 
-def first_frame(clip: bytes | File, max_pixels: int) -> Image.Image:
-    with contextlib.closing(open_footage(clip, Clips(), Decoding(max_pixels), square_pixels=True)) as footage:
+def has_square_pixels(clip: bytes | File) -> bool:
+    """False for a clip that can't be read."""
+    try:
+        shown, stored = (
+            first_frame(clip, Decoding.max_pixels, square_pixels=it).size for it in (True, False)
+        )
+    except SampleError:
+        return False
+    return shown == stored
+
+
+def first_frame(clip: bytes | File, max_pixels: int, *, square_pixels: bool = True) -> Image.Image:
+    opened = open_footage(clip, Clips(), Decoding(max_pixels), square_pixels=square_pixels)
+    with contextlib.closing(opened) as footage:
         for frame in footage.frames(0):
             return frame.picture([])
     raise SampleError("a clip with no frames")

@@ -16,7 +16,7 @@ from making import captioned, clip, column, png, shard_bytes, tar_bytes, write, 
 import jaxenc
 from jaxenc.job import receipts
 from jaxenc.job.ledger import JobLedger
-from jaxenc.pipeline.record import RecordMaker
+from jaxenc.pipeline.maker import RecordMaker
 
 PROGRESS = Path("out/jaxenc-progress")
 FIRST, SECOND = (("--worker_count=2", f"--worker_index={index}") for index in range(2))

@@ -41,6 +41,10 @@ class Join(abc.ABC):
     def _apply(self, sample: Sample, match: keys.Match, extension: str) -> None:
         """`extension` is that of the sample's own name, if it has one."""
 
+    def field_names(self) -> list[str]:
+        """Those that it gives, as far as its first entries tell."""
+        return [str(self.spec.field)]
+
     def gives_label(self) -> bool:
         return self.spec.field == "label"
 

@@ -118,6 +118,14 @@ def joined_classes(context: Context) -> list[str] | None:
     return None
 
 
+def joined_fields(context: Context) -> list[str]:
+    names = []
+    for join in _joins_of(context):
+        join.refresh()
+        names += join.field_names()
+    return names
+
+
 def _places(input: Input) -> list[str]:
     """The names by which a joined file may call the place where the input's keys start."""
     *above, name = text.from_file_name(locations.public_name(input.url)).rstrip("/").split("/")

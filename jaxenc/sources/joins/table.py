@@ -1,5 +1,6 @@
 """`--join=TABLE`: the fields in the row with the sample's key."""
 
+import contextlib
 import dataclasses
 import glob
 import os
@@ -66,6 +67,13 @@ class TableJoin(Join):
                 raise
             raise RequestError(f"--join: {self.name} can't be read: {describe(error)}") from None
 
+    def field_names(self) -> list[str]:
+        names: dict[str, None] = {}
+        for (value,) in self.index.all("select value from entries limit 10000"):
+            with contextlib.suppress(SampleError):
+                names |= dict.fromkeys(_named(self._with_label(pickle.loads(value))))
+        return list(names)
+
     def gives_label(self) -> bool:
         first = self.index.all("select value from entries limit 1")
         try:
@@ -99,8 +107,7 @@ class TableJoin(Join):
         for note in self.index.facts["notes"]:
             if all(note.name != other.name for other in sample.notes):
                 sample.notes.append(note)
-        for column, cell in row.items():
-            name = "caption" if column == caption else "label" if column.lower() == "label" else column
+        for name, cell in _named(row).items():
             if name not in self.context.fields or not self._add_picture(sample, name, cell):
                 remove_field(sample, name)
                 sample.columns[name] = cell
@@ -149,3 +156,9 @@ class TableJoin(Join):
         url = locations.join(posixpath.dirname(self.spec.url), path)
         add_file(sample, name, extension, read_file(url, clip=extension in CLIPS))
         return True
+
+
+def _named(row: dict[str, Any]) -> dict[str, Any]:
+    """By the fields that its columns become."""
+    caption = caption_column(row)
+    return {"caption" if it == caption else "label" if it.lower() == "label" else it: row[it] for it in row}

@@ -48,9 +48,13 @@ class Index:
             raise self._damaged(error) from None
 
     def _damaged(self, error: sqlite3.Error) -> StorageError:
-        if self._path:
-            self._path.unlink(missing_ok=True)  # The next try builds it again.
+        self.discard()
         return StorageError(f"can't read the index {self._path or 'in the temporary folder'}: {error}")
+
+    def discard(self) -> None:
+        """Whoever wants it next builds it again."""
+        if self._path:
+            self._path.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._database.close()

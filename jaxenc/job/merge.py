@@ -1,0 +1,150 @@
+"""Whether the inputs of a `rewrite` can be one dataset, and what its manifest then says."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jaxenc.errors import RequestError
+from jaxenc.format.specs import PICTURE_ROLES, Spec, specs_of
+from jaxenc.job.fingerprint import cutting_settings
+from jaxenc.job.manifest_checks import encoded_dataset
+from jaxenc.options import differences
+from jaxenc.sources.encoded import stored_name
+from jaxenc.storage import failures
+from jaxenc.storage.store import Store
+from jaxenc.transforms.geometry import parse_resolution
+
+Log = Callable[[str], None]
+
+_MAY_DIFFER = ("name", "config", "precision", "frame_shape")
+
+
+class Part(NamedTuple):
+    """One input."""
+
+    store: Store
+    manifest: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.manifest["job"]["settings"]  # type: ignore[no-any-return]
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """Of the arrays that jaxenc made."""
+        return {name: spec for name, spec in specs_of(self.manifest).items() if spec.role != "array"}
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        """Of its pictures, in pixels."""
+        listed = [(bucket["size"][0], bucket["size"][1]) for bucket in self.manifest.get("buckets", ())]
+        return listed or [parse_resolution(self.settings["resolution"])]
+
+
+def open_parts(paths: Sequence[str]) -> list[Part]:
+    with failures.denial_is_a_request_error():
+        parts = [Part(store, encoded_dataset(store)) for store in map(Store, paths)]
+    places = [os.path.realpath(part.store.url) for part in parts]
+    for number, (store, manifest) in enumerate(parts):
+        if not manifest["complete"]:
+            raise RequestError(f"{store.url} is unfinished. Run its job again to finish it")
+        if places[number] in places[:number]:
+            raise RequestError(f"--input names {store.url} twice")
+        made = (name for name, field in manifest["fields"].items() if field.get("role") == "codes")
+        if mixed := [name for name in made if manifest["fields"][name]["type"] != "tensor"]:
+            raise RequestError(
+                f"{store.url} has stills and clips in one field, {mixed[0]}, so it can't be rewritten"
+            )
+    return parts
+
+
+def merged_model(parts: Sequence[Part], log: Log) -> dict[str, Any]:
+    """The manifest's `model`. Raises RequestError unless one tokenizer made them all."""
+    first, model = parts[0], parts[0].manifest["model"]
+    for other in parts[1:]:
+        theirs, pair = other.manifest["model"], f"{first.store.url} and {other.store.url}"
+        differing = [name for name in {**model, **theirs} if model.get(name) != theirs.get(name)]
+        if "weights_hash" in differing:
+            raise RequestError(
+                f"{pair} can't be merged: other models made them ({model['name']}, {theirs['name']})"
+            )
+        for name in differing:
+            if name not in _MAY_DIFFER:
+                what = "--views" if name == "view_shape" else name
+                values = f"{str(model.get(name))[:60]} and {str(theirs.get(name))[:60]}"
+                raise RequestError(f"{pair} can't be merged: they differ in {what} ({values})")
+        sides = [
+            cutting_settings(one.settings) | {"precision": one.settings["precision"]}
+            for one in (first, other)
+        ]
+        if found := differences(*sides):
+            log(f"warning: {pair} differ ({'; '.join(found)}). The manifest gives the first's settings.")
+    shapes = zip(*(part.manifest["model"]["frame_shape"] for part in parts), strict=True)
+    return dict(model, frame_shape=[sides[0] if len(set(sides)) == 1 else None for sides in shapes])
+
+
+def merged_buckets(parts: Sequence[Part], log: Log) -> list[tuple[int, int]] | None:
+    sizes = list(dict.fromkeys(size for part in parts for size in part.sizes))
+    if any("buckets" in part.manifest for part in parts):
+        return sizes
+    if len(sizes) > 1:
+        log(f"Each of the inputs' sizes becomes a bucket: {', '.join(f'{h}x{w}' for h, w in sizes)}.")
+    return sizes if len(sizes) > 1 else None
+
+
+def merged_classes(parts: Sequence[Part], is_kept: Callable[[str], bool], log: Log) -> list[str]:
+    """The first's keep their numbers."""
+    classes: list[str] = []
+    for store, manifest in parts:
+        own = manifest["classes"]
+        if own[: len(classes)] == classes[: len(own)]:
+            classes += own[len(classes) :]
+            continue
+        known = set(classes)
+        if len(known) < len(classes) or len(set(own)) < len(own):
+            raise RequestError(
+                f"{store.url} has other classes than the inputs before it, and some names repeat"
+            )
+        classes += [name for name in own if name not in known]
+        log(f"The labels of {store.url} are renumbered, so that each class has one number.")
+    for store, manifest in parts if classes else ():
+        label = stored_name(manifest, "label")
+        if not manifest["classes"] and label in manifest["fields"] and is_kept(label):
+            raise RequestError(
+                f"{store.url} has labels without class names, which can't be matched with the others'. "
+                f"Give --drop={label}"
+            )
+    return classes
+
+
+def require_alike_fields(kept: Sequence[tuple[Part, dict[str, str]]], *, casts: bool, log: Log) -> None:
+    """Each part comes with the new name of each field that it keeps. `casts` means --store_dtype."""
+    seen: dict[str, tuple[Part, Any]] = {}
+    for part, names in kept:
+        specs = part.specs
+        if (
+            not any(name in specs and specs[name].role in PICTURE_ROLES for name in names)
+            and part.manifest["written"]
+        ):
+            raise RequestError(f"--drop would leave the records of {part.store.url} without their codes")
+        for name in names.keys() & specs.keys():
+            spec = specs[name]
+            dtype = "float" if casts and spec.dtype.startswith("float") else spec.dtype
+            weights = [
+                it
+                for key, it in part.settings.items()
+                if key.startswith("features[") and name.endswith(key[9:-1])
+            ]
+            kind = (spec.role, spec.axes, weights if spec.role == "feature" else None, dtype)
+            first, theirs = seen.setdefault(names[name], (part, kind))
+            if theirs != kind:
+                cause = f"is {theirs[-1]} in one and {dtype} in the other; give --store_dtype or --drop"
+                if theirs[:-1] != kind[:-1]:
+                    cause = "means something else in each; give --drop, or rename it in one of them first"
+                raise RequestError(
+                    f"{first.store.url} and {part.store.url} don't merge: {names[name]} {cause}"
+                )
+    filled = [(part, set(names.values())) for part, names in kept if part.manifest["written"]]
+    for part, own in filled:
+        if lacking := sorted(set().union(*(names for _, names in filled)) - own):
+            log(f"warning: the records of {part.store.url} lack {', '.join(lacking)}, which others have.")

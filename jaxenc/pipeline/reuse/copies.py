@@ -1,0 +1,136 @@
+"""Decides what a sample's record can copy from the old dataset, and fetches that."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxenc.errors import GoneForGood
+from jaxenc.format.digests import Form
+from jaxenc.format.notes import Note
+from jaxenc.pipeline.reuse import content
+from jaxenc.pipeline.reuse.old_dataset import OldDataset, Place
+from jaxenc.sources.sample import Sample
+
+
+class Signatures(NamedTuple):
+    """Hashes of a job's settings, as they go into each record's `Form`."""
+
+    cut: str = ""
+    encoders: tuple[str, ...] = ()
+    of_pictures: tuple[int, ...] = ()
+    """The numbers of the encoders that read pictures."""
+    is_random: bool = False
+
+
+class OldRecord:
+    """It is read when its values are first wanted."""
+
+    DAMAGED = Note(
+        "damaged_old_records", "their copy in --reuse is damaged or missing, so they were computed anew"
+    )
+
+    def __init__(self, dataset: OldDataset, place: Place, notes: list[Note]) -> None:
+        self._dataset, self._place, self._notes = dataset, place, notes
+        self.digest, self.form = place.entry.digest, place.entry.form
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """Empty if the record is damaged."""
+        found = self._dataset.record(self._place)
+        if found is None:
+            self._notes.append(self.DAMAGED)
+        return found or {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reuse:
+    dataset: OldDataset
+    signatures: Signatures
+    dtypes: Mapping[int, str]
+    """By number, each encoder whose outputs may be copied, with the type that it stores."""
+    needs_geometry: bool
+    retries_gone: bool
+    units: int
+    """Of the new job."""
+
+    def spares_the_download(self, sample: Sample, *, needs_size: bool) -> bool:
+        """Raises GoneForGood if the old job found that of the sample's URL."""
+        place = self._place(sample, sample.address)
+        if place and place.entry.form.gone and not self.retries_gone:
+            raise GoneForGood(place.entry.form.gone)
+        if place is None or (needs_size and not any(place.entry.digest.size)):
+            return False
+        return self._lists_everything(place.entry.form)
+
+    def find(self, sample: Sample, digest: bytes, clip: int = 0) -> OldRecord | None:
+        place = self._place(sample, content.numbered(digest, clip))
+        return OldRecord(self.dataset, place, sample.notes) if place else None
+
+    def whole(self, sample: Sample, known: content.Content | None) -> Iterator[OldRecord]:
+        """The sample's first records, for as long as they need no decoding. None goes by its URLs."""
+        for clip in itertools.count():
+            old = self.find(sample, known.pictures if known else sample.address, clip)
+            if (
+                old is None
+                or not self._lists_everything(old.form)
+                or (known and known.masks != old.digest.masks)
+            ):
+                return
+            if not all(self.outputs(old, number) for number in self.signatures.of_pictures):
+                return
+            yield old
+
+    def outputs(self, old: OldRecord | None, encoder: int) -> list[np.ndarray]:
+        """What this encoder gave the old record, if that is what it would give now."""
+        names = self._names(old.form, encoder) if old else ()
+        if old is None or not names or not old.values:
+            return []
+        arrays = [old.values[name] for name in names]
+        return arrays if all(array.dtype == self.dtypes[encoder] for array in arrays) else []
+
+    def text_outputs(
+        self, sample: Sample, digest: bytes, encoder: int, own: OldRecord | None
+    ) -> list[np.ndarray]:
+        """`own` is the record that held the sample's pictures."""
+        if own and own.digest.text == digest:
+            return self.outputs(own, encoder)
+        # From a bucket, another record would cost a whole shard, and so more than the embedding does.
+        if encoder not in self.dtypes or not self.dataset.store.is_local:
+            return []
+        places = self.dataset.places(digest, sample.key, self._near(sample))
+        place = next((one for one in places if self._names(one.entry.form, encoder)), None)
+        return self.outputs(place and OldRecord(self.dataset, place, sample.notes), encoder)
+
+    def _names(self, form: Form, encoder: int) -> Sequence[str]:
+        if encoder not in self.dtypes or (
+            encoder in self.signatures.of_pictures and form.cut != self.signatures.cut
+        ):
+            return ()
+        return dict(form.outputs).get(self.signatures.encoders[encoder], ())
+
+    def _lists_everything(self, form: Form) -> bool:
+        has_outputs = all(self._names(form, number) for number in self.signatures.of_pictures)
+        return has_outputs and bool(form.geometry or not self.needs_geometry)
+
+    def _near(self, sample: Sample) -> int:
+        return (sample.origin or (0, 0))[0] * len(self.dataset.shards) // self.units
+
+    def _place(self, sample: Sample, digest: bytes) -> Place | None:
+        if adopted := (sample.adopted or {}).get(digest):
+            places: Iterator[Place] = iter(adopted)
+        else:
+            places = self.dataset.places(digest, sample.key, self._near(sample))
+        seen, usable = None, list[Place]()
+        for place in places:
+            if self._names(place.entry.form, 0):
+                if not self.signatures.is_random or place.entry.digest.origin == sample.origin:
+                    return place
+                usable.append(place)
+            elif seen is None or seen.entry.form.gone:
+                seen = place
+        # A picture that is listed several times was given several crops, and keeps them all.
+        return usable[(sample.origin or (0, 0))[1] % len(usable)] if usable else seen

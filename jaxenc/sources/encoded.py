@@ -1,0 +1,141 @@
+"""An encoded dataset as the input of `rewrite`: each record is a sample."""
+
+import bisect
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from jaxenc.errors import RequestError, UnitError
+from jaxenc.format import digests, records, shards
+from jaxenc.format.manifest import read_manifest
+from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.sources.sample import Sample
+from jaxenc.storage import streams
+from jaxenc.storage.store import Store, checksum
+
+RECORD, DIGEST, FORM = "jaxenc/record", "jaxenc/digest", "jaxenc/form"
+"""In `Sample.fetched`: the record as it is stored, and what its shard's digests say of it."""
+
+
+def dataset_id(manifest: dict[str, Any]) -> str:
+    """Of its records, wherever it lies."""
+    parts = [manifest["fingerprint"], [shard["xxh128"] for shard in manifest["shards"]]]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def source_entry(store: Store, manifest: dict[str, Any], use: str) -> dict[str, str]:
+    """For the `sources` of a dataset that is made from this one."""
+    name = os.path.abspath(store.url) if store.is_local else store.url
+    return {"name": name, "id": dataset_id(manifest), "use": use}
+
+
+def stored_name(manifest: dict[str, Any], name: str) -> str:
+    """What `--rename` has made of one of jaxenc's own field names."""
+    pairs = (item.replace(":", "=").split("=") for item in manifest["job"]["settings"].get("rename", ()))
+    return next((str(new).strip() for old, new in pairs if old.strip() == name), name)
+
+
+def plain_cells(values: dict[str, Any]) -> dict[str, Any]:
+    """The fields by which a join may find a record's partner."""
+    return {name: it for name, it in values.items() if name != "key" and isinstance(it, str | int | float)}
+
+
+class Encoded(Source):
+    """A unit is a range of records: a shard's, or `--shard_size` of them."""
+
+    _open: tuple[int, Any, bool, digests.Digests | None] | None = None
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return Store(self.input.url)
+
+    @functools.cached_property
+    def _manifest(self) -> dict[str, Any]:
+        if (manifest := read_manifest(self._store)) is None:
+            raise RequestError(f"{self.input.url} has lost its manifest")
+        return manifest
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(shard["written"] for shard in self._manifest["shards"])]
+
+    def split(self, index: int) -> list[Unit]:
+        self.classes, size = self._manifest["classes"], self.context.shard_size
+        ranges = even_pieces(self._starts[-1], size) if size else itertools.pairwise(self._starts)
+        return [Unit(index, start, stop, size=stop - start) for start, stop in ranges]
+
+    def stamp(self, unit: Unit) -> str | None:
+        return self._id
+
+    @functools.cached_property
+    def _id(self) -> str:
+        return dataset_id(self._manifest)
+
+    def read(self, unit: Unit) -> Generator[Sample, None, None]:
+        for number in range(bisect.bisect_right(self._starts, unit.start) - 1, len(self._starts) - 1):
+            first, last = self._starts[number : number + 2]
+            if first >= unit.stop:
+                return
+            if positions := range(max(unit.start, first) - first, min(unit.stop, last) - first):
+                yield from self._samples(number, positions)
+
+    def _samples(self, number: int, positions: range) -> Iterator[Sample]:
+        reader, is_sound, digested = self._shard(number)
+        name = self._manifest["shards"][number]["file"]
+        if not is_sound and not self.context.salvage:
+            self._open = None
+            raise UnitError(f"{name} is damaged: its checksum differs from the manifest's")
+        for position in positions:
+            entry, stored = digested and digested.entry(position), b""
+            with contextlib.suppress(RuntimeError):
+                stored = reader.read([position])[0]
+            if not stored or (entry and xxh3_64_intdigest(stored) != entry.checksum):
+                if is_sound:
+                    self._open = None
+                    raise UnitError(f"{name} changed while it was being read")
+                if not stored:  # After a failure it would fail for sound records too.
+                    self._open = None
+                    reader = self._shard(number)[0]
+                yield Sample(f"record {position} of {name}", problem="the record is damaged")
+                continue
+            values = records.parse(stored, parse_json=False)
+            sample = Sample(
+                values["key"], columns=self._relabelled(plain_cells(values)), fetched={RECORD: stored}
+            )
+            if entry:
+                sample.fetched |= {
+                    DIGEST: entry.digest.packed(),
+                    FORM: digests.form_text(entry.form).encode(),
+                }
+            yield sample
+
+    def _shard(self, number: int) -> tuple[Any, bool, digests.Digests | None]:
+        """Its reader, whether its checksum holds, and its digests. The last stays open for the next unit."""
+        if self._open is None or self._open[0] != number:
+            shard = self._manifest["shards"][number]
+            with streams.local_path(self._store.path(shard["file"]), self.context.access) as path:
+                with open(path, "rb") as file:
+                    is_sound = checksum(file) == shard["xxh128"]
+                reader = shards.open_reader(path, shard["written"])
+            self._open = number, reader, is_sound, digests.read_digests(self._store, shard)
+        return self._open[1:]
+
+    @functools.cached_property
+    def _labels(self) -> dict[int, int | None]:
+        """Empty unless merging has renumbered this dataset's classes."""
+        own = self._manifest["classes"]
+        if own == list(self.context.classes[: len(own)]):
+            return {}
+        return {label: self.context.label_of(name) for label, name in enumerate(own)}
+
+    def _relabelled(self, cells: dict[str, Any]) -> dict[str, Any]:
+        if self._labels and (name := stored_name(self._manifest, "label")) in cells:
+            cells[name] = self._labels.get(cells[name], cells[name])
+        return cells

@@ -1,0 +1,400 @@
+"""`encode --reuse`: a new dataset that copies what an old one holds."""
+
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from making import ROOT, assert_same_records, captioned, column, noise, png, saved, serve, shard_bytes, write
+from making import tar_bytes as tar
+from PIL import Image
+from videos import movie
+
+import jaxenc
+from jaxenc.format import digests
+from jaxenc.pipeline.reuse import lookup
+from jaxenc.sources.tables import disk_index
+
+T5 = f"--text_model={ROOT}/tests/stored/format_2/t5"
+
+
+@pytest.fixture
+def run(cli):
+    def run(output, *flags, input="d", exit=0):
+        fixed = ("--model=pixels", "--resolution=16", "--retries=0", "--allow_private_urls")
+        return cli("encode", f"--input={input}", f"--output={output}", *fixed, *flags, exit=exit).err
+
+    return run
+
+
+@pytest.fixture
+def update(run, status, computed):
+    """Makes `new` from `old`, holds it to a fresh run, and returns its status with what was computed."""
+
+    def update(*flags, input="d", old="old"):
+        shutil.rmtree("new", ignore_errors=True)
+        shutil.rmtree("fresh", ignore_errors=True)
+        computed.decoded, computed.compiled = 0, []
+        said = run("new", f"--reuse={old}", *flags, input=input)
+        found = status("new") | {
+            "said": said,
+            "decoded": computed.decoded,
+            "compiled": set(computed.compiled),
+        }
+        run("fresh", *flags, input=input)
+        new, fresh = jaxenc.open_dataset("new"), jaxenc.open_dataset("fresh")
+        assert_same_records(new, fresh)
+        for name in ("fields", "fingerprint", "buckets", "filtered", "skipped"):
+            assert new.manifest.get(name) == fresh.manifest.get(name)
+        return found
+
+    return update
+
+
+def by_key(folder):
+    return {record["key"]: record for record in jaxenc.open_dataset(folder)}
+
+
+def spoil(folder, record):
+    (shard,) = (it for it in Path(folder).glob("*array_record*") if record.tobytes() in it.read_bytes())
+    shard.write_bytes(shard.read_bytes().replace(record.tobytes(), bytes(record.nbytes)))
+
+
+def test_only_new_content_is_decoded_whatever_names_and_dates_say(run, update, cli):
+    write(captioned(range(6)), "d")
+    run("old", "--shard_size=2")
+    before = os.stat("d/0001.png")
+    write({"0001.png": png(91), "0002.txt": "mended", "added.png": png(92)}, "d")
+    os.utime("d/0001.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.rename("d/0003.png", "d/moved.png")
+    os.remove("d/0004.png")
+    found = update("--shard_size=3")
+    assert (found["written"], found["reused"], found["decoded"]) == (6, 4, 2)
+    assert shard_bytes("new") == shard_bytes("fresh")
+    (source,) = jaxenc.open_dataset("new").manifest["sources"]
+    assert (source["name"], source["use"]) == (os.path.abspath("old"), "reuse")
+    cli("verify", "--input=new")
+
+
+@pytest.mark.slow
+def test_a_folder_that_became_a_tar_is_reused_in_loader_processes(run, update):
+    write(captioned(range(4)), "d")
+    run("old")
+    write({"a.tar": tar(captioned([3, 2])), "b.tar": tar(captioned([1, 7]))})
+    assert update("--loader_workers=2", input="{a,b}.tar")["reused"] == 3
+
+
+@pytest.mark.slow
+def test_each_encoder_is_reused_apart_and_an_idle_one_is_not_compiled(run, update):
+    write(captioned(range(4)), "d")
+    model = ("--model=tiny", "--batch_size=1")
+    run("plain", *model)
+    found = update(*model, T5, old="plain")
+    assert (found["reused"], found["decoded"], found["compiled"]) == (4, 0, {1})
+    assert "made without it" in found["said"]
+    os.rename("new", "old")
+    assert update(*model, T5)["compiled"] == set()
+    np.testing.assert_equal(jaxenc.open_dataset("new").constants, jaxenc.open_dataset("fresh").constants)
+    write({"0001.txt": "another"}, "d")
+    found = update(*model, T5, "--rename=caption_embedding=t5")
+    assert (found["reused_fields"], found["compiled"]) == ({"image_codes": 4, "t5": 3}, {1})
+    write({"0001.txt": "caption 2", "0003.png": png(50)}, "d")
+    found = update(*model, T5)
+    assert (found["reused_fields"], found["compiled"]) == ({"image_codes": 3, "caption_embedding": 4}, {0})
+    assert shard_bytes("new") == shard_bytes("fresh")
+    found = update(T5)
+    assert (found["reused_fields"], found["compiled"]) == ({"caption_embedding": 4}, set())
+    assert "other weights" in found["said"]
+    assert (
+        "--store_dtype was float16, and is now float32" in update(*model, T5, "--store_dtype=float32")["said"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--resolution=8", "--resolution was 16x16"),
+        ("--to_srgb", "--to_srgb"),
+        ("--max_pixels=300", "--max_pixels"),
+    ],
+)
+def test_a_setting_that_rules_reuse_out_is_named_first(run, update, flag, named):
+    write(captioned(range(2), 17), "d")
+    run("old")
+    found = update(flag)
+    assert found["said"].startswith(f"warning: nothing can be reused from old: {named}")
+    assert found["reused"] == 0
+
+
+def test_settings_that_leave_the_pixels_alone_do_not_matter(run, update):
+    write({f"{n}.png": png(n, 20, 30) for n in range(3)}, "d")
+    run("old", "--rename=image=photo")
+    found = update("--seed=5", "--record_geometry", "--max_pixels=900000000", "--where=width > 1")
+    assert (found["reused"], found["decoded"]) == (3, 3)  # For the geometry, which the old records lack.
+
+
+def masked(n, mask=None):
+    picture = noise(n, 16, 40)
+    return {f"{n}.png": saved(picture), f"{n}.mask.png": saved(picture[..., n % 3 if mask is None else mask])}
+
+
+@pytest.mark.parametrize("views", ["one", "mirror"])
+def test_a_random_crop_stays_with_its_mask_and_geometry(run, computed, views):
+    flags = ("--crop=random", "--flip", "--record_geometry", f"--views={views}")
+    write({name: data for n in range(1, 6) for name, data in masked(n).items()}, "d")
+    run("old", *flags)
+    write(masked(0) | masked(3, mask=1), "d")
+    computed.decoded = 0
+    run("new", "--reuse=old", *flags)
+    assert computed.decoded == 2
+    run("fresh", *flags)
+    old, new, fresh = map(by_key, ("old", "new", "fresh"))
+    old["3"]["mask"] = old["3"]["image_codes"][..., 1]  # The new mask is cut where its picture was.
+    np.testing.assert_equal(new, old | {"0": fresh["0"]})
+    assert any((fresh[key]["image_codes"] != old[key]["image_codes"]).any() for key in old)
+    run("newer", "--reuse=new", *flags, "--shard_size=2")
+    np.testing.assert_equal(by_key("newer"), new)
+    assert "--seed was 0" in run("reseeded", "--reuse=old", *flags, "--seed=1")
+
+
+def test_a_picture_that_is_listed_twice_keeps_both_its_crops(run):
+    write(
+        {
+            "a.png": png(1, 16, 200),
+            "b.png": png(1, 16, 200),
+            "metadata.csv": "file_name,n\na.png,1\na.png,2\nb.png,3\n",
+        },
+        "d",
+    )
+    run("old", "--crop=random")
+    run("same", "--crop=random", "--reuse=old")
+    assert shard_bytes("same") == shard_bytes("old")
+    write({"0.png": png(2), "metadata.csv": "file_name,n\n0.png,0\na.png,1\na.png,2\nb.png,3\n"}, "d")
+    run("new", "--crop=random", "--reuse=old")
+    old, new = ([r["image_codes"].tobytes() for r in jaxenc.open_dataset(it)] for it in ("old", "new"))
+    assert len(set(old)) == 3
+    assert (set(new[1:3]), new[3]) == (set(old[:2]), old[2])
+
+
+def test_buckets_and_the_notes_of_decoding_carry_over(run, update):
+    lopsided = {"m.png": png(7, 16, 32), "m.mask.png": saved(noise(7)[..., 0])}
+    write({"a.png": png(1, 16, 32), "b.png": png(2, 32, 16)} | lopsided, "d")
+    flag = "--buckets=8x16,16x8"
+    run("old", flag)
+    found = update(flag)
+    assert (found["reused"], found["decoded"], found["notes"]["misfit_masks"]["count"]) == (3, 0, 1)
+    assert shard_bytes("new") == shard_bytes("fresh")
+
+
+def test_clips_are_reused_by_file_and_stretch(run, update):
+    rows = "video,start,end\na.mkv,0,0.65\na.mkv,0.3,0.9\nb.mkv,0,0.4\n"
+    write({"a.mkv": movie(9), "b.mkv": movie(5), "t.csv": rows})
+    flags = ("--frames=2", "--clips=all", "--clip_times=start,end")
+    run("old", *flags, input="t.csv")
+    found = update(*flags, input="t.csv")
+    assert (found["reused"], found["written"], found["decoded"]) == (8, 8, 0)
+    spoil("old", jaxenc.open_dataset("old")[1]["video_codes"][0, :4])
+    write({"t.csv": rows.replace("0.3,", "0.5,")})
+    found = update(*flags, input="t.csv")
+    assert found["decoded"] >= 2 and 2 <= found["reused"] < 5
+
+
+def test_a_damaged_old_record_is_computed_anew(run, update):
+    write(captioned(range(6)), "d")
+    run("old", "--shard_size=2")
+    spoil("old", jaxenc.open_dataset("old")[0]["image_codes"])
+    found = update()
+    assert (found["reused"], found["notes"]["damaged_old_records"]["first_key"]) == (5, "0000")
+    _, second, third = sorted(Path("old").glob("*array_record*"))
+    shutil.copy(third, second)  # Sound records, and the wrong ones.
+    assert update()["reused"] == 3
+    third.unlink()
+    assert update()["reused"] == 1
+
+
+def test_lost_digests_cost_only_reuse_and_a_rerun_restores_them(run, update, cli):
+    write(captioned(range(100, 104)), "d")
+    run("old", "--shard_size=2")
+    lost = min(Path("old/digests").iterdir())
+    lost.write_bytes(lost.read_bytes()[:-1] + b"x")
+    found = update()
+    assert found["reused"] == 2 and "can't use 1 shard" in found["said"]
+    assert "digests" in cli("verify", "--input=old", "--redo", exit=1).err
+    run("old", "--shard_size=2")
+    cli("verify", "--input=old")
+    assert update()["reused"] == 4
+
+
+def url_table(server, count):
+    write({"t.csv": "url,caption\n" + "".join(f"{server.url}/{n}.png,c{n}\n" for n in range(count))})
+
+
+def asked(server):
+    numbers = sorted(int(path[1:-4]) for path in server.requests)
+    server.requests.clear()
+    return numbers
+
+
+def test_after_an_outage_only_the_lost_urls_are_requested(run, status):
+    good, lost = {f"/{n}.png": png(n) for n in range(20)}, [n for n in range(20) if n % 5 < 2]
+    with serve(good | {f"/{n}.png": (403 if n else 500, b"") for n in lost}) as server:
+        url_table(server, 21)
+        run("old", input="t.csv")
+        assert (status("old")["skipped"], asked(server)) == (9, list(range(21)))
+        server.routes = good
+        run("new", "--reuse=old", input="t.csv")
+        assert asked(server) == lost
+        run("fresh", input="t.csv")
+        assert shard_bytes("new") == shard_bytes("fresh")
+        assert status("new")["skipped_samples"] == status("fresh")["skipped_samples"]
+        asked(server)
+        server.routes["/20.png"] = png(20)
+        run("newer", "--reuse=new", "--where=width > 8", input="t.csv")
+        assert (asked(server), status("newer")["written"]) == ([], 20)
+        run("retried", "--reuse=newer", "--retry_urls", input="t.csv")
+        assert (asked(server), status("retried")["written"]) == ([20], 21)
+        spoil("new", jaxenc.open_dataset("new")[3]["image_codes"])
+        run("mended", "--reuse=new", input="t.csv")
+        assert (asked(server), shard_bytes("mended")) == ([3], shard_bytes("fresh"))
+
+
+def test_retry_urls_overrules_the_download_cache(run, status):
+    with serve({"/0.png": png(0)}) as server:
+        url_table(server, 2)
+        run("old", "--download_cache=cache", input="t.csv")
+        server.routes["/1.png"] = png(1)
+        run("new", "--download_cache=cache", "--retry_urls", input="t.csv")
+    assert status("new")["written"] == 2
+    assert "no effect" in run("other", "--retry_urls", input="t.csv", exit=2)
+
+
+def test_an_unfinished_job_can_be_reused_and_old_is_needed_only_until_the_end(run, update, status):
+    write({"a.tar": tar(captioned([0, 1])), "b.tar": tar(captioned([2, 3]))[:2600]})
+    both = {"input": "{a,b}.tar"}
+    run("old", **both, exit=1)
+    run("half", "--reuse=old", "--crop=random", **both, exit=1)
+    write({"b.tar": tar(captioned([2, 3]))})
+    assert update(**both)["reused"] == 2
+    assert "begun without --reuse" in run("old", "--reuse=new", **both, exit=2)
+    assert "give that again" in run("half", "--crop=random", **both, exit=2)
+    assert "holds other records" in run("half", "--crop=random", "--reuse=new", **both, exit=2)
+    os.rename("old", "moved")
+    run("half", "--crop=random", "--reuse=moved", **both)
+    assert "to do: 0" in run("new", "--reuse=old", **both)
+    assert status("new")["reused"] == 2
+
+
+def test_independent_workers_share_the_job(run, status):
+    write(captioned(range(4)), "d")
+    run("old")
+    for index in (1, 0):
+        run("new", "--reuse=old", "--shard_size=1", f"--worker_index={index}", "--worker_count=2")
+    assert (status("new")["complete"], status("new")["reused"]) == (True, 4)
+
+
+def test_what_is_no_dataset_is_refused_before_anything_is_written(run, cli):
+    write(captioned([0]), "d")
+    cli("convert", "--input=d", "--output=packed")
+    for old, cause in (
+        ("nowhere", "doesn't exist"),
+        ("d", "isn't an output"),
+        ("packed", "converted"),
+        ("./new", "one folder"),
+    ):
+        assert cause in run("new", f"--reuse={old}", exit=2)
+        assert not Path("new").exists()
+
+
+def test_a_new_feature_sees_the_old_crop_and_a_transform_is_judged_by_its_pixels(cli, status):
+    rows = [{"key": str(n), "image": Image.fromarray(noise(n, 16, 40)), "dark": n == 1} for n in range(3)]
+    options = {"model": "pixels", "resolution": 16, "crop": "random", "version": "1"}
+    old = jaxenc.encode(rows[1:], "old", **options)
+    new = jaxenc.encode(rows, "new", reuse="old", features={"corner": lambda x: x[:, 0, 0]}, **options)
+    assert_same_records(column(new, "image_codes")[1:], column(old, "image_codes"))
+    assert_same_records(column(new, "corner"), [codes[0, 0] for codes in column(new, "image_codes")])
+    jaxenc.encode(
+        rows, "other", reuse="new", features={"corner": lambda x: x[:, 1, 1]}, **options | {"version": "2"}
+    )
+    assert status("other")["reused_fields"] == {"image_codes": 3}
+
+    def darken(sample):
+        return sample | {"image": sample["image"].point(lambda level: level // (1 + sample["dark"]))}
+
+    jaxenc.encode(rows, "a", transform=darken, **options)
+    rows[2]["dark"] = True
+    changed = jaxenc.encode(rows, "b", transform=darken, reuse="a", **options)
+    assert (status("b")["reused"], changed[2]["image_codes"].max()) == (2, 127)
+
+
+def test_release_1s_unchanged_units_are_reused_whole(cli, status, tmp_path, computed):
+    shutil.copytree(ROOT / "tests/stored/format_1", tmp_path, dirs_exist_ok=True)
+    os.rename("input/1.tar", "input/2.tar")
+    write(
+        {"input/0.tar": Path("input/0.tar").read_bytes().replace("légende 0".encode(), "légende X".encode())}
+    )
+    write({"input/1.tar": tar({"9.png": png(9, 20, 20), "9.json": '{"score": 1}'})})
+    said = cli(
+        "encode",
+        "--config=job.yaml",
+        "--input=input/{0..2}.tar",
+        "--output=new",
+        "--model=tiny",
+        "--reuse=finished",
+    ).err
+    assert "reused whole" in said
+    assert status("new")["reused"] == 3
+    assert_same_records(jaxenc.open_dataset("new")[-3:], jaxenc.open_dataset("finished")[-3:])
+    shutil.rmtree("finished/jaxenc-progress")
+    said = cli("encode", "--config=job.yaml", "--output=none", "--model=tiny", "--reuse=finished").err
+    assert "can't use 2 shards" in said
+
+
+def test_a_refused_rerun_names_the_files_and_gives_a_command_that_works(run, cli, status):
+    write(captioned(range(4)), "my photos")
+    run("out", "--where=caption != 'a b'", input="my photos")
+    write({"0001.png": png(50), "00015.png": png(51), "00015.txt": "new"}, "my photos")
+    os.remove("my photos/0003.png")
+    said = run("out", "--where=caption != 'a b'", input="my photos", exit=2)
+    assert "0001.png or 0001.txt has changed; 00015.png or 00015.txt is new; 0003 is gone" in said
+    cli(*shlex.split(said.splitlines()[-1])[1:])
+    assert (status("out-2")["written"], status("out-2")["reused"]) == (4, 2)
+    assert "--reuse" not in run("out", "--resolution=8", input="my photos", exit=2)
+
+
+def test_a_rerun_warns_of_changed_files_behind_a_finished_table(run):
+    write({f"{n}.png": png(n) for n in range(4)} | {"t.csv": "image\n0.png\n1.png\n2.png\n3.png\n4.png\n"})
+    run("out", input="t.csv")
+    os.utime("0.png", (1, 1))
+    assert "warning" not in run("out", input="t.csv")
+    write({"1.png": png(50)})
+    os.remove("2.png")
+    said = run("out", input="t.csv")
+    assert "2 files" in said and "1.png has changed" in said and "2.png is gone" in said
+    assert "--reuse=out" in said
+
+
+def test_the_table_on_disk_finds_every_digest(monkeypatch):
+    monkeypatch.setattr(lookup, "_LEAST_BATCH", 50)
+    monkeypatch.setattr(lookup, "_MOST_REPEATS", 7)
+    random, shards = np.random.default_rng(0), []
+    for _ in range(60):
+        rows = np.zeros(200, digests.ROW)
+        rows["pictures"], rows["text"] = random.integers(1, 2**64, (200, 2), np.uint64), 2**64 - 1
+        shards.append(digests.Digests(rows, [], np.zeros(0)))
+    index = disk_index.temporary(lambda database: lookup.build(database, [*shards, None], 12_000))
+    for shard, position in random.integers(0, 60, (200, 2)).tolist():
+        found = lookup.find(index, shards[shard].rows["pictures"][position].tobytes())
+        assert found[["shard", "position"]].tolist() == [(shard, position)]
+    assert lookup.find(index, b"\xff" * 16)["position"].tolist() == list(range(7))
+    assert (len(lookup.find(index, b"\x01" * 16)), index.facts["without_digests"]) == (0, [60])
+
+
+def test_digests_hold_no_trace_of_where_the_input_lay(run):
+    for place in "ab":
+        write({"0.png": png(0), "t.csv": "image\n0.png\n"}, place)
+        run(f"{place}.out", input=f"{place}/t.csv")
+    first, second = (json.loads(Path(f"{place}.out/manifest.json").read_text()) for place in "ab")
+    assert first == second

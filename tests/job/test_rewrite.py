@@ -1,0 +1,249 @@
+"""`rewrite`: a new dataset from the records of old ones."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from making import ROOT, assert_same_records, captioned, column, noise, png, write
+
+import jaxenc
+from jaxenc.format import index
+from jaxenc.transforms import byt5
+
+T5 = f"--text_model={ROOT}/tests/stored/format_2/t5"
+
+
+@pytest.fixture
+def make(cli):
+    def make(output, files, *flags):
+        write(files, f"{output}.in")
+        cli(
+            "encode",
+            f"--input={output}.in",
+            f"--output={output}",
+            "--model=pixels",
+            "--resolution=16",
+            *flags,
+        )
+        return list(jaxenc.open_dataset(output))
+
+    return make
+
+
+@pytest.fixture
+def rewrite(cli):
+    """Returns what was said, and the new records."""
+
+    def rewrite(*flags, inputs=("old",), exit=0):
+        shutil.rmtree("new", ignore_errors=True)
+        said = cli(
+            "rewrite", *(f"--input={it}" for it in inputs), "--output=new", "--retries=0", *flags, exit=exit
+        ).err
+        if exit == 2:
+            assert not Path("new").exists()
+        if exit:
+            return said
+        cli("verify", "--input=new")
+        return said, list(jaxenc.open_dataset("new"))
+
+    return rewrite
+
+
+def manifest(folder="new"):
+    return json.loads(Path(folder, "manifest.json").read_text())
+
+
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_stored_datasets_come_through_whole_in_other_shards(rewrite, tmp_path, stored):
+    shutil.copytree(ROOT / "tests/stored" / stored / "finished", tmp_path / "old")
+    old = jaxenc.open_dataset("old")
+    assert_same_records(rewrite("--shard_size=4")[1], old)
+    new = jaxenc.open_dataset("new")
+    np.testing.assert_equal(new.constants, old.constants)
+    assert max(shard["written"] for shard in new.manifest["shards"]) <= 4
+    for name in ("model", "text_model", "buckets", "format_version", "classes"):
+        assert new.manifest.get(name) == old.manifest.get(name)
+    assert [(it["name"], it["use"]) for it in new.manifest["sources"]] == [
+        (os.path.abspath("old"), "rewrite")
+    ]
+    assert len(tfds.builder_from_directory("new").as_data_source(split="train")) == len(old)
+    batches = (next(iter(jaxenc.training_batches(one, batch_size=1))) for one in (old, new))
+    assert len({tuple(sorted(batch)) for batch in batches}) == 1
+
+
+def test_a_record_that_is_taken_down_leaves_no_trace(make, rewrite, status):
+    files = captioned(range(3)) | {
+        "private.png": png(50),
+        "private.txt": "Jane",
+        "x.png": png(51),
+        "x.txt": "Doe",
+    }
+    old = make("old", files, "--where=key != 'zzz'")
+    write({"gone.txt": "\ufeffprivate\r\n\r\nnobody\r\n0001.png \r\n"})
+    said, new = rewrite("--exclude=gone.txt", "--where=caption != 'Doe'")
+    assert_same_records(new, [old[0], old[2]])
+    assert "no record matches 1 of its 3 keys: 'nobody'" in said and "took '0001.png '" in said
+    assert status("new")["filtered"] == 3
+    everything = b"".join(path.read_bytes() for path in Path("new").rglob("*") if path.is_file())
+    digest = np.load(next(Path("old/digests").iterdir()))["pictures"][3].tobytes()
+    hashed = index.key_hash("private").to_bytes(8, "little")[:4]
+    for trace in (b"private", b"Jane", b"Doe", noise(50).tobytes()[:32], digest, hashed):
+        assert trace not in everything
+
+
+def test_fields_are_replaced_added_dropped_and_renamed(make, rewrite):
+    files = captioned(range(3)) | {f"000{n}.json": f'{{"score": {n}, "b": "é"}}' for n in range(3)}
+    old = make("old", files, "--rename=caption=text", "--byt5_length=8")
+    write({"fix.csv": "key,text,rank\n0001,mended,7\n0009,stray,8\n", "notes/0002.txt": "a note"})
+    said, new = rewrite("--join=fix.csv", "--join=note=notes", "--where=score > 0", "--rename=metadata=meta")
+    assert [(r["text"], r["rank"], r["note"]) for r in new] == [
+        ("mended", 7, ""),
+        ("caption 2", None, "a note"),
+    ]
+    assert column(new, "meta") == column(old[1:], "metadata") and "went into no record" in said
+    assert_same_records(column(new, "input_ids"), [byt5.input_ids("mended", 8), old[2]["input_ids"]])
+    assert rewrite("--keep=text")[1][0].keys() == {"key", "text", "image_codes", "input_ids"}
+    assert rewrite("--drop=text,input_ids")[1][0].keys() == {"key", "metadata", "image_codes"}
+
+
+def test_one_caption_far_into_a_dataset_can_be_mended(make, rewrite, monkeypatch):
+    monkeypatch.setattr("jaxenc.sources.joins.source._FIRST_SAMPLES", 2)
+    make("old", captioned(range(4)))
+    write({"fix.csv": "file_name,caption\n0003.png,mended\n"})
+    assert column(rewrite("--join=fix.csv")[1], "caption")[2:] == ["caption 2", "mended"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--drop=captoin", "did you mean 'caption'"),
+        ("--where=score > 1", "no field 'score'"),
+        ("--drop=image_codes", "without their codes"),
+        ("--rename=caption=image_codes", "already has a field"),
+        ("--join=codes.csv", "would replace image_codes"),
+        ("--exclude=nowhere.txt", "there is no file"),
+        ("--input=old", "twice"),
+        ("--input=old.in", "isn't an output"),
+        ("--precision=fast", "no effect"),
+    ],
+)
+def test_a_wrong_request_writes_nothing(make, rewrite, flag, cause):
+    make("old", captioned([0]))
+    write({"codes.csv": "key,image_codes\n0000,1\n"})
+    assert cause in rewrite(flag, exit=2)
+
+
+def test_a_dataset_is_never_rewritten_in_place_and_a_rerun_holds_its_flags(make, cli, rewrite):
+    make("old", captioned([0, 1]))
+    assert "made by `encode`" in cli("rewrite", "--input=old", "--output=old", exit=2).err
+    write({"gone.txt": "0000"})
+    rewrite("--exclude=gone.txt")
+    assert "to do: 0" in cli("rewrite", "--input=old", "--output=new", "--exclude=gone.txt").err
+    write({"gone.txt": "0001"})
+    assert "--exclude was" in cli("rewrite", "--input=old", "--output=new", "--exclude=gone.txt", exit=2).err
+
+
+def test_merging_renumbers_classes_and_makes_buckets_of_sizes(make, rewrite):
+    first = make("a", {"cat/0.png": png(0), "dog/1.png": png(1)})
+    second = make("b", {"ant/2.png": png(2), "cat/0.png": png(3)}, "--resolution=8x16")
+    said, new = rewrite(inputs="ab")
+    assert_same_records(column(new, "image_codes"), column(first + second, "image_codes"))
+    assert [manifest()["classes"][label] for label in column(new, "label")] == ["cat", "dog", "ant", "cat"]
+    assert manifest()["buckets"] == [{"size": [16, 16], "count": 2}, {"size": [8, 16], "count": 2}]
+    assert "more than one input has 1 key" in said
+    batch = next(iter(jaxenc.training_batches(jaxenc.open_dataset("new"), batch_size=2)))
+    assert batch["image_codes"].shape in [(2, 16, 16, 3), (2, 8, 16, 3)]
+
+
+def test_datasets_that_would_be_mixed_up_are_not_merged(make, rewrite, tmp_path):
+    make("a", {"cat/0.png": png(0), "dog/1.png": png(1)})
+    make("b", captioned([2]), "--views=mirror")
+    make("c", {"0.png": png(0), "0.cls": "1"})
+    shutil.copytree(ROOT / "tests/stored/format_1/finished", tmp_path / "d")
+    shutil.copytree(ROOT / "tests/stored/format_1/half_done", tmp_path / "e")
+    for inputs, cause in (
+        ("ab", "--views"),
+        ("ac", "without class names"),
+        ("ad", "other models"),
+        ("e", "unfinished"),
+    ):
+        assert cause in rewrite(inputs=inputs, exit=2)
+
+
+def test_an_embedding_never_outlives_its_caption(make, rewrite, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format_2/finished", tmp_path / "old")
+    key = jaxenc.open_dataset("old")[0]["key"]
+    write({"fix.csv": f"key,caption\n{key},mended\n", "alt.csv": f"key,alt\n{key},other\n"})
+    assert "would be stale" in rewrite("--join=fix.csv", exit=2)
+    assert "would be stale" in rewrite("--join=alt.csv", "--rename=caption=was,alt=caption", exit=2)
+    make("bare", captioned([9]))
+    assert "don't share a text model" in rewrite(inputs=("bare", "old"), exit=2)
+    assert rewrite("--join=fix.csv", "--drop=caption_embedding")[1][0]["caption"] == "mended"
+    assert not {"text_model", "constants"} & manifest().keys()
+    rewrite("--rename=caption=text,caption_embedding=t5")
+    assert (manifest()["text_model"]["text_field"], [*manifest()["constants"]]) == ("text", ["t5"])
+    os.rename("new", "renamed")
+    assert "would be stale" in rewrite("--join=fix.csv", inputs=["renamed"], exit=2)
+
+
+@pytest.mark.slow
+def test_captions_are_embedded_as_encode_does_and_only_where_they_changed(
+    make, rewrite, computed, cli, status
+):
+    make("old", captioned(range(3)))
+    wanted = make("whole", captioned(range(3)), T5)
+    assert_same_records(rewrite(T5)[1], wanted)
+    np.testing.assert_equal(jaxenc.open_dataset("new").constants, jaxenc.open_dataset("whole").constants)
+    assert manifest()["text_model"] == manifest("whole")["text_model"]
+    write({"fix.csv": "key,caption\n0001,mended\n"})
+    wanted = make("mended", captioned(range(3)) | {"0001.txt": "mended"}, T5)
+    assert_same_records(rewrite(T5, "--join=fix.csv", inputs=["whole"])[1], wanted)
+    computed.compiled.clear()
+    cli(
+        "encode",
+        "--input=mended.in",
+        "--output=again",
+        "--reuse=new",
+        "--model=pixels",
+        "--resolution=16",
+        T5,
+    )
+    assert (status("again")["reused_fields"], computed.compiled) == (
+        {"image_codes": 3, "caption_embedding": 3},
+        [],
+    )
+
+
+def test_store_dtype_narrows_floats_and_never_overflows(rewrite, cli):
+    rows = [{"image": noise(n)} for n in range(2)]
+    options = {"model": "pixels", "resolution": 16, "version": "1", "store_dtype": "float32"}
+    old = jaxenc.encode(
+        rows, "old", features={"f": lambda x: x[:, 0] / 7, "g": lambda x: x[:, 0] * 1e6}, **options
+    )
+    assert "doesn't fit in float16" in rewrite("--store_dtype=float16", exit=1)
+    new = rewrite("--store_dtype=float16", "--drop=g")[1]
+    assert_same_records(column(new, "f"), [it.astype(np.float16) for it in column(old, "f")])
+    assert (manifest()["fields"]["f"]["dtype"], manifest()["fields"]["f"]["role"]) == ("float16", "feature")
+
+
+def test_reuse_follows_a_rewrite_but_not_to_what_was_taken_out(make, rewrite, cli, status):
+    old = make("old", captioned(range(4), 24), "--crop=random", "--resize=none")
+    rewrite("--where=key != '0002'", "--rename=image_codes=pixels", "--shard_size=1")
+    flags = ("--model=pixels", "--resolution=16", "--crop=random", "--resize=none")
+    cli("encode", "--input=old.in", "--output=again", "--reuse=new", *flags)
+    assert status("again")["reused"] == 3
+    assert_same_records(jaxenc.open_dataset("again"), old)
+
+
+def test_a_damaged_shard_fails_unless_its_loss_is_accepted(make, rewrite, cli, status):
+    old = make("old", captioned(range(4)), "--shard_size=2")
+    shard, pixels = min(Path("old").glob("*array_record*")), old[0]["image_codes"].tobytes()
+    shard.write_bytes(shard.read_bytes().replace(pixels, bytes(len(pixels))))
+    assert "is damaged" in rewrite(exit=1)
+    cli("rewrite", "--input=old", "--output=new", "--skip_bad_shards")
+    assert_same_records(jaxenc.open_dataset("new"), old[1:])
+    assert status("new")["skipped"] == 1
