@@ -107,6 +107,6 @@ def verify(settings: VerifySettings) -> int:
 
 def export(settings: exporting.ExportSettings) -> int:
     count = exporting.export(settings, display.say)
-    noun = "row" if settings.row_per_view else "record"
+    noun = "row" if settings.row_per_view or exporting.FORMATS[settings.format].is_fixed else "record"
     display.say(f"Exported {counted(count, noun)} to {settings.output}.")
     return 0

@@ -239,8 +239,8 @@ class Dataset:
         with self._lock:
             try:
                 read = self._reader(number).read
-                # Asked for at once, each takes five times as long.
-                return _whole([read([row])[0] for row in rows])
+                # In one list, each row takes five times as long; and a range of one beats a list of one.
+                return _whole([read(row, row + 1)[0] for row in rows])
             except (UnitError, RuntimeError, FileNotFoundError) as error:
                 self._readers.pop(number, None)  # After a failure it would fail for sound records too.
                 raise self._unreadable(number, error) from None
