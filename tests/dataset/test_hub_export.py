@@ -79,6 +79,14 @@ def test_a_new_export_in_an_old_ones_place_is_not_read_from_the_cache(hub, views
         shutil.rmtree("x")
 
 
+def test_a_rerun_keeps_an_edited_card(hub, views):
+    hub(views)
+    edited = Path("x/README.md").read_text() + "Licence: CC0"
+    Path("x/README.md").write_text(edited)
+    hub(views)
+    assert Path("x/README.md").read_text() == edited
+
+
 def test_users_text_stays_text_in_the_card(hub):
     odd = [
         "a|b\n# title",

@@ -20,6 +20,7 @@ from making import ROOT, column
 from tensorflow_datasets.proto import tf_example_pb2
 
 import jaxenc
+from jaxenc.cli.main import main
 from jaxenc.dataset.exports import tfrecord
 from jaxenc.storage.store import Store
 
@@ -259,6 +260,19 @@ def test_a_failed_export_resumes_to_the_same_bytes(export, monkeypatch, format, 
     assert "choose a" in export(format, *flags, "--rows_per_file=4", exit=2)
     export(format, *flags, output="clean")
     assert files("x") == files("clean")
+
+
+@pytest.mark.slow
+def test_an_export_to_a_bucket_equals_a_local_one(export, bucket, capfd):
+    write_latents("in", latent_rows(3), pipeline="SDXL", model=SDXL)
+    for format in ("hub", "edm2", "maxdiffusion"):
+        export(format, output=format)
+        for is_first in (True, False):  # Not through `cli`: the emulator prints tracebacks of its own.
+            assert main(["export", "--input=in", f"--output=gs://bucket/{format}", f"--format={format}"]) == 0
+            assert ("1 of 1" in capfd.readouterr().err) == is_first
+        bucket.invalidate_cache()
+        stored = {path.split("/", 2)[2]: bucket.cat_file(path) for path in bucket.find(f"bucket/{format}")}
+        assert stored == files(format)
 
 
 def test_maxdiffusions_folder_may_hold_nothing_else(export):

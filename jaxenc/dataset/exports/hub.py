@@ -58,5 +58,5 @@ def finish(part: Part, files: list[str]) -> Iterator[str]:
     # `datasets` caches a local folder by its name and its card's YAML, not by its data. So the pattern keeps
     # the end of the files' names, which differs between exports.
     pattern = f"data/train-*-{files[0].rpartition('-')[2]}"
-    part.store.write("README.md", card.text(part, pattern).encode())
-    yield "README.md: the dataset card. Add the data's source and licence before you publish it"
+    if part.store.write("README.md", card.text(part, pattern).encode(), replace=False):  # It may be edited.
+        yield "README.md: the dataset card. Add the data's source and licence before you publish it"
