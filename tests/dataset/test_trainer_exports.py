@@ -270,7 +270,6 @@ def test_an_export_to_a_bucket_equals_a_local_one(export, bucket, capfd):
         for is_first in (True, False):  # Not through `cli`: the emulator prints tracebacks of its own.
             assert main(["export", "--input=in", f"--output=gs://bucket/{format}", f"--format={format}"]) == 0
             assert ("1 of 1" in capfd.readouterr().err) == is_first
-        bucket.invalidate_cache()
         stored = {path.split("/", 2)[2]: bucket.cat_file(path) for path in bucket.find(f"bucket/{format}")}
         assert stored == files(format)
 
