@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 from flax import nnx
 
 from jaxenc.errors import RequestError
+from jaxenc.models import remembered
 from jaxenc.models.checkpoints.names import some
 from jaxenc.models.checkpoints.reader import Checkpoint
 from jaxenc.models.families import Architecture, Autoencoder, steps_of
@@ -30,7 +32,10 @@ def outline(architecture: Architecture) -> tuple[nnx.GraphDef[Any], Any]:
 
 
 def build_autoencoder(checkpoint: Checkpoint) -> Autoencoder:
-    """Strict: every parameter gets a weight of its shape, and every weight a parameter."""
+    """Strict: every parameter gets a weight of its shape, and every weight a parameter.
+
+    Kernels stay on the host, as views of the checkpoint's arrays. A step rearranges those that it uses.
+    """
     graph, state = outline(checkpoint.architecture)
     leaves, tree = jax.tree.flatten_with_path(state)
     shapes = {_name(path): _torch_shape(leaf.shape) for path, leaf in leaves}
@@ -46,8 +51,9 @@ def build_autoencoder(checkpoint: Checkpoint) -> Autoencoder:
     }
     if report := "; ".join(f"{kind} weights: {some(names)}" for kind, names in faults.items() if names):
         raise RequestError(f"{checkpoint.label}: {report}.")
-    arrays = [np.ascontiguousarray(_from_torch_layout(weights[name])) for name in shapes]
-    return nnx.merge(graph, jax.tree.unflatten(tree, jax.device_put(arrays)))
+    on_device = jax.device_put({name: weight for name, weight in weights.items() if weight.ndim < 4})
+    arrays = [on_device[name] if name in on_device else _from_torch_layout(weights[name]) for name in shapes]
+    return nnx.merge(graph, jax.tree.unflatten(tree, arrays))
 
 
 def export_weights(model: Autoencoder) -> dict[str, np.ndarray]:
@@ -58,9 +64,20 @@ def export_weights(model: Autoencoder) -> dict[str, np.ndarray]:
 
 def hash_weights(architecture: Architecture, weights: Mapping[str, np.ndarray]) -> str:
     """A SHA-256 that is the same for the same model in any file format. Datasets store it."""
-    settings = architecture.hashed_settings()
+    if sum(weight.nbytes for weight in weights.values()) < remembered.LARGE_MODEL_BYTES:
+        return _digest(hashlib.sha256(), architecture, weights)
+    # XXH3 is some twenty times as fast. It covers the very same bytes, so no changed weight goes unnoticed.
+    key = _digest(xxhash.xxh3_128(), architecture, weights)
+    if known := remembered.recall("hashes", key):
+        return known.decode()
+    digest = _digest(hashlib.sha256(), architecture, weights)
+    remembered.remember("hashes", key, digest.encode())
+    return digest
+
+
+def _digest(digest: Any, architecture: Architecture, weights: Mapping[str, np.ndarray]) -> str:
     shapes = {name: weight.shape for name, weight in weights.items()}
-    digest = hashlib.sha256(json.dumps([settings, shapes], sort_keys=True).encode())
+    digest.update(json.dumps([architecture.hashed_settings(), shapes], sort_keys=True).encode())
     for name in sorted(weights):
         digest.update(np.ascontiguousarray(weights[name], "<f4").data)
     return digest.hexdigest()

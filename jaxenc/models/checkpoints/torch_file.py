@@ -71,12 +71,15 @@ class _Tensor:
 
     def read(self, read_storage: Callable[[str], bytes], order: bytes) -> np.ndarray:
         dtype, size = self.storage.dtype, self.storage.dtype.itemsize
+        data = read_storage(self.storage.key)
         # Unlike `as_strided`, the constructor refuses a view that leaves its buffer.
         view = np.ndarray(
-            self.shape, dtype, read_storage(self.storage.key), self.offset * size,
-            [stride * size for stride in self.strides],
-        )  # fmt: skip
-        return view.byteswap() if order == b"big" else view.copy()
+            self.shape, dtype, data, self.offset * size, [stride * size for stride in self.strides]
+        )
+        if order == b"big":
+            return view.byteswap()
+        # A view of a part would keep the whole storage in memory.
+        return view if view.flags.c_contiguous and view.nbytes == len(data) else view.copy()
 
 
 class _Unpickler(pickle.Unpickler):

@@ -9,6 +9,8 @@ import dataclasses
 
 import numpy as np
 
+from jaxenc.models.aligned import aligned_empty
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Algorithm:
@@ -35,8 +37,12 @@ class Algorithm:
 
     def transform(self, kernel: np.ndarray) -> np.ndarray:
         """`[3, 3, in, out]` -> `[products², in, out]`, where the horizontal product is the major one."""
-        both_axes = np.kron(self.taps, self.taps).astype(np.float32)
-        return np.tensordot(both_axes, kernel.swapaxes(0, 1).reshape(9, *kernel.shape[2:]), 1)
+        both_axes = np.einsum("pj,qi->pqij", self.taps, self.taps).reshape(-1, 9).astype(np.float32)
+        weights = aligned_empty((len(both_axes), *kernel.shape[2:]), np.float32)
+        # In torch's layout, which most files have, the taps lie side by side. So this often copies nothing.
+        taps = kernel.transpose(2, 3, 0, 1).reshape(-1, 9)
+        np.matmul(both_axes, taps.T, out=weights.reshape(len(weights), -1))
+        return weights
 
 
 def _toom_cook(points: tuple[float, ...], taps: int = 3) -> Algorithm:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxenc.models.aligned import aligned
+from jaxenc.models.aligned import aligned, aligned_empty
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, dense, fold
 from jaxenc.models.cpu.convolution import Plane
@@ -39,7 +39,7 @@ def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     kernel, bias = _weights(model.encoder.conv_out)
     if model.quant_conv is not None:
         matrix, offset = _matrix(model.quant_conv)
-        kernel, bias = kernel @ matrix, bias @ matrix + offset
+        kernel, bias = np.tensordot(kernel, matrix, 1), bias @ matrix + offset
     conv_out = _filter((kernel, bias), _algorithm(model.architecture.stride), bfloat16=False)
     body = _body(DirectFilter(*_weights(model.encoder.conv_in)), model.encoder.layers(), 1, bfloat16)
     return _chain([*body, Partial(layers.head, _norm(model.encoder.norm_out), conv_out)])
@@ -57,10 +57,11 @@ def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
 
 def search(directions: jax.Array, offsets: jax.Array) -> Partial:
     """`quantizers.best_match` for this codebook."""
-    table = np.vstack([np.asarray(directions), np.asarray(offsets)])
-    filler = np.zeros((len(table), -table.shape[1] % layers.SEARCH_GROUP), np.float32)
-    filler[-1] = np.finfo(np.float32).min
-    return Partial(layers.search, aligned(np.hstack([table, filler])))
+    width, count = directions.shape
+    table = aligned_empty((width + 1, count + -count % layers.SEARCH_GROUP), np.float32)
+    table[:-1, :count], table[-1, :count] = directions, offsets
+    table[:-1, count:], table[-1, count:] = 0, np.finfo(np.float32).min
+    return Partial(layers.search, table)
 
 
 def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Any]:
