@@ -6,6 +6,7 @@ FOLDER holds full-size JPEG photographs, which are repeated. The sides take turn
 """
 
 import argparse
+import contextlib
 import io
 import json
 import math
@@ -41,7 +42,8 @@ def run(arguments: list[str], results: Any) -> None:
 
     start_backend()
     sys.stderr = io.StringIO()
-    meter = run_job(flags.parse(EncodeSettings, "encode", arguments), Display()).meter
+    with contextlib.closing(Display()) as shown:
+        meter = run_job(flags.parse(EncodeSettings, "encode", arguments), shown).meter
     results.put((meter.elapsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
