@@ -8,7 +8,7 @@ from jaxenc.cli import display
 from jaxenc.cli.backend import start_backend
 from jaxenc.cli.reuse_command import reuse_command
 from jaxenc.errors import OtherJob, RequestError
-from jaxenc.job.rewrite import RewriteSettings
+from jaxenc.job.rewrite.settings import RewriteSettings
 from jaxenc.job.runner import Outcome, run_job, run_rewrite
 from jaxenc.job.settings import ConvertSettings, EncodeSettings
 from jaxenc.training.settings import TrainSettings

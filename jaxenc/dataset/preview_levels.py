@@ -15,6 +15,7 @@ from PIL import Image
 
 from jaxenc.errors import SampleError
 from jaxenc.format.notes import Note
+from jaxenc.pipeline.maker import RecordMaker
 from jaxenc.pipeline.run import Work
 from jaxenc.sources.sample import Sample
 from jaxenc.transforms import colour, image, slots
@@ -91,6 +92,7 @@ class _MeasuringCutter(Cutter):
 
 def measuring(work: Work) -> Work:
     """The same work, with a note on the `Levels` of each 16-bit or float picture."""
+    assert isinstance(work.maker, RecordMaker)
     settings = {field.name: getattr(work.maker.cutter, field.name) for field in dataclasses.fields(Cutter)}
     return dataclasses.replace(
         work, maker=dataclasses.replace(work.maker, cutter=_MeasuringCutter(**settings))

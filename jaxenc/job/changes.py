@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -55,6 +54,7 @@ def _changes(
         for name in _keys(store, plan, receipt):
             steps[digests.short_key(name)].append(None)
     knows_all = sum(map(len, steps.values())) == receipt.read
+    input, shard = reader.source(unit).input, store.path(plan.shard_name(receipt.unit))
     digester = Digester(unit, encoding, hashes_clips=True)
     with contextlib.closing(reader.samples(receipt.unit, unit, Tally())) as samples:
         for sample in samples:
@@ -62,6 +62,10 @@ def _changes(
                 yield from [f"{_files_of(sample)} is new"] if knows_all else []
             elif (last := earlier.pop(0)) and digester.digest(sample, last[0]) != last[1]:
                 yield f"{_files_of(sample)} has changed"
+            elif not last and input.format == "folder":
+                names = (f"{sample.key}.{member}" for member in sample.members)
+                newer = (it for it in names if _is_newer(locations.join(input.url, it), shard))
+                yield from (f"{name} is newer than its shard" for name in newer)
     gone = dict.fromkeys(name for name in _keys(store, plan, receipt) if steps[digests.short_key(name)])
     yield from (f"{name} is gone" for name in gone)
 
@@ -79,11 +83,8 @@ def warn_of_changed_files(store: Store, plan: Plan, progress: Progress, work: Wo
     """Of the local files that a finished table points to. A job with work to do spends only seconds on it."""
     deadline = time.monotonic() + _SECONDS_WHILE_UNFINISHED if progress.remaining() else float("inf")
     access = dataclasses.replace(work.context.access, retries=0)
-    reader, count, first = (
-        Reader(work.inputs, dataclasses.replace(work.context, access=access)),
-        0,
-        list[str](),
-    )
+    reader = Reader(work.inputs, dataclasses.replace(work.context, access=access))
+    count, first = 0, list[str]()
     assert isinstance(work.maker, RecordMaker)
     with reporting.reported(log, "checking the files that the table points to") as report:
         for receipt in progress.finished.values():
@@ -125,7 +126,7 @@ def _changed_files(
         written[int(digested.rows["key"][position])].add((digest.pictures, digest.masks))
     if sum(content.files_stamp(places) or 0 for _, places in pointing()) % 2**63 == receipt.files_stamp:
         return
-    made = store.is_local and os.path.getmtime(store.path(plan.shard_name(receipt.unit)))
+    shard = store.path(plan.shard_name(receipt.unit))
     for sample, places in pointing():
         name, known = " or ".join(place.url for place in places), written[digests.short_key(sample.key)]
         try:
@@ -134,12 +135,13 @@ def _changed_files(
         except SampleError:
             yield f"{name} is gone"
             continue
-        if known and now and now not in known and (digests.NONE, 0) not in known:
-            yield f"{name} has changed"
-        elif not known and made and any(_is_newer(place.url, made) for place in places):
+        if now and known - {(digests.NONE, 0)}:
+            yield from [f"{name} has changed"] if now not in known else []
+        elif any(_is_newer(place.url, shard) for place in places):  # There is no digest to go by.
             yield f"{name} is newer than its shard"
 
 
-def _is_newer(path: str, than: float) -> bool:
-    status = locations.local_status(path)
-    return status is not None and status.st_mtime > than
+def _is_newer(path: str, than: str) -> bool:
+    """False unless both are local files."""
+    one, other = (None if locations.scheme(it) else locations.local_status(it) for it in (path, than))
+    return one is not None and other is not None and one.st_mtime > other.st_mtime

@@ -139,7 +139,7 @@ def with_reuse(work: Work, old: Old, plan: Plan, request: Request, log: Log) -> 
     if lost := [one for one in lacking if one["written"] and ("digests" in one or not release_1)]:
         log(
             f"warning: --reuse can't use {counted(len(lost), 'shard')} of {old.store.url}, such as "
-            f"{lost[0]['file']}: their digests are missing or damaged."
+            f"{lost[0]['file']}: their digests are missing, damaged or empty."
         )
     reuse = Reuse(
         dataset,
@@ -178,6 +178,8 @@ def _release_1(old: Old, dataset: OldDataset, request: Request) -> Release1 | No
         sidecars=frozenset(plan.layout.sidecars),
         classes=tuple(plan.classes),
     )
+    # The stored template is redacted, and a secret in it is part of the address.
+    is_same_template = reading.identity()["path_template"] == settings["path_template"]
     return Release1(
         dataset=dataset,
         inputs=plan.inputs,
@@ -185,10 +187,7 @@ def _release_1(old: Old, dataset: OldDataset, request: Request) -> Release1 | No
         shards=shards,
         context=context,
         layout=plan.layout,
-        # Only a redacted template is stored, and a secret in it is part of the address.
-        path_template=reading.path_template
-        if reading.identity()["path_template"] == settings["path_template"]
-        else settings["path_template"],
+        path_template=reading.path_template if is_same_template else settings["path_template"],
         new_names=Fields(rename=tuple(settings["rename"])).new_names,
         specs=specs_of(old.manifest),
         size=request.encoding.geometry.sizes[0],
@@ -200,6 +199,9 @@ def copied_constants(old: Old, request: Request) -> dict[str, np.ndarray] | None
     """The old dataset's own, so that a text model which nothing else needs isn't compiled."""
     wanted = [output for _, task in request.constants for output in task.outputs]
     arrays = read_constant_arrays(old.store, old.manifest)
+    job = Job(**old.manifest["job"])
+    if job.is_rewrite and job.settings.get("store_dtype") == "float32":  # They may have been float16 before.
+        return None
     if arrays is None or not all(number in old.dtypes for number, _ in request.constants):
         return None
     if [(array.dtype.name, array.shape) for array in arrays.values()] != [spec[:2] for _, spec in wanted]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format.manifest import read_manifest
-from jaxenc.job import changes, completion, devices, output, resume, reuse, rewrite
+from jaxenc.job import changes, completion, devices, output, resume, reuse
 from jaxenc.job.claim import require_claim, write_claim
 from jaxenc.job.cluster import Cluster, join
 from jaxenc.job.constants import read_constants
@@ -14,6 +14,8 @@ from jaxenc.job.heartbeat import beat
 from jaxenc.job.plan import Plan, read_plan
 from jaxenc.job.progress import Progress
 from jaxenc.job.request import CallerCode, Request
+from jaxenc.job.rewrite.request import request_of
+from jaxenc.job.rewrite.settings import RewriteSettings
 from jaxenc.job.settings import ConvertSettings, EncodeSettings
 from jaxenc.job.worker import Reporter, Worker
 from jaxenc.pipeline.meter import Failure, Meter
@@ -53,13 +55,13 @@ def run_job(settings: ConvertSettings, reporter: Reporter, code: CallerCode | No
         return _Run(request, store, cluster, reporter).to_the_end()
 
 
-def run_rewrite(settings: rewrite.RewriteSettings, reporter: Reporter) -> Outcome:
+def run_rewrite(settings: RewriteSettings, reporter: Reporter) -> Outcome:
     """Raises as `run_job` does."""
     with join(settings.hosts) as cluster:
         store = Store(settings.output)
         if cluster.index == 0:
             output.require_usable(store)
-        return _Run(rewrite.request_of(settings, reporter.log), store, cluster, reporter).to_the_end()
+        return _Run(request_of(settings, reporter.log), store, cluster, reporter).to_the_end()
 
 
 def _find_inputs(settings: ConvertSettings, store: Store, reporter: Reporter) -> list[Input]:

@@ -13,10 +13,9 @@ from jaxenc.format import digests, records
 from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
 from jaxenc.models.encoder import CutSample, Task
 from jaxenc.pipeline.maker import Finish
-from jaxenc.pipeline.record import Outputs, Record, renamed
+from jaxenc.pipeline.record import Outputs, Record, renamed, source_name
 from jaxenc.pipeline.reuse import content
 from jaxenc.sources import encoded
-from jaxenc.sources.joins.join import caption_column
 from jaxenc.sources.sample import Sample
 from jaxenc.transforms import byt5, fetch, where
 from jaxenc.transforms.download import Downloads
@@ -31,30 +30,22 @@ class Stored(NamedTuple):
 
     specs: Mapping[str, Spec]
     """Of the arrays that jaxenc made."""
-    own: frozenset[str]
-    """All the fields that jaxenc made, which --keep leaves in."""
-    text_field: str | None
-    """The field that its embeddings are of."""
-    same_text_model: bool
-    """Whether --text_model would give those same embeddings."""
+    foreseen: frozenset[str]
+    """Its fields, and those that the joins' first rows give."""
+    kept: Mapping[str, str]
+    """The new name of each of those that stays."""
+    embedded: frozenset[str]
+    """The fields that mustn't change under its embeddings."""
     byt5: tuple[str, str, int] | None
     """The caption's field, that of its ByT5 ids, and their length."""
-
-    @property
-    def embeddings(self) -> list[str]:
-        return [name for name, spec in self.specs.items() if spec.role == "embedding"]
-
-    def keeps(self, name: str, fields: Fields) -> bool:
-        if name == "key" or name in self.own:
-            return {name, fields.new_names.get(name)}.isdisjoint(fields.drop)
-        return fields.is_kept(name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rewriter:
     inputs: Mapping[str, Stored]
     """By the input's name."""
-    excluded: frozenset[str]
+    excluded_keys: frozenset[str]
+    excluded_paths: frozenset[str]
     condition: where.Condition | None
     text_encoding: str | None
     fields: Fields
@@ -69,10 +60,10 @@ class Rewriter:
 
     @property
     def may_filter(self) -> bool:
-        return bool(self.excluded or self.condition)
+        return bool(self.excluded_keys or self.excluded_paths or self.condition)
 
     def may_be_wanted(self, sample: Sample) -> bool:
-        if sample.key in self.excluded:
+        if sample.key in self.excluded_keys:
             return False
         if sample.problem and encoded.RECORD not in sample.fetched:
             raise SampleError(sample.problem)
@@ -94,7 +85,8 @@ class Rewriter:
         data: Any = sample.fetched[encoded.RECORD]
         old, stored = records.parse(data, parse_json=False), self.inputs[sample.shard]
         values = old | self._joined(sample, old, stored)
-        if self.condition and not self.condition.holds(_view(values).lookup):
+        is_excluded = self.excluded_paths and not self.excluded_paths.isdisjoint(encoded.paths_in(old))
+        if is_excluded or (self.condition and not self.condition.holds(_view(values).lookup)):
             yield None
         elif sample.problem:  # Only now, so that a record which is taken down isn't named in a skip list.
             raise SampleError(sample.problem)
@@ -103,10 +95,8 @@ class Rewriter:
 
     def _joined(self, sample: Sample, old: dict[str, Any], stored: Stored) -> dict[str, Any]:
         """The fields that a join, or a renumbering of the classes, has given the sample."""
-        cells, view = (
-            encoded.plain_cells(old),
-            FieldView(Sample(sample.key, sample.members), self.text_encoding),
-        )
+        cells = encoded.plain_cells(old)
+        view = FieldView(Sample(sample.key, sample.members), self.text_encoding)
         changed = [
             name for name, it in sample.columns.items() if name not in cells or repr(it) != repr(cells[name])
         ]
@@ -114,55 +104,45 @@ class Rewriter:
         joined = {
             name: view.json_texts.get(name, value) for name in view.sources for value in [view.value(name)]
         }
-        if "caption" in joined:
-            joined[caption_column(cells) or "caption"] = joined.pop("caption")
         if clash := joined.keys() & {"key", *stored.specs}:
             raise UnitError(f"--join would replace {min(clash)}, which came from the picture")
         return joined
 
     def _record(self, sample: Sample, old: dict[str, Any], values: dict[str, Any], stored: Stored) -> Record:
-        embeddings = [name for name in stored.embeddings if name in values]
-        if stored.byt5 and stored.byt5[1] in values and _differs(stored.byt5[0], old, values):
-            caption, ids, length = stored.byt5
-            values[ids] = byt5.input_ids(str(values[caption] or ""), length)
-        names = {
-            name: self.fields.new_names.get(name, name) for name in values if stored.keeps(name, self.fields)
-        }
-        if self.embed:
-            names = {name: new for name, new in names.items() if name not in embeddings}
-        elif stored.text_field and names.keys() & embeddings and _differs(stored.text_field, old, values):
-            raise UnitError(
-                f"--join changes {stored.text_field}, whose embedding is stored; give --text_model"
-            )
+        names = self._kept(values, stored)
+        has_embedding = any(spec.role == "embedding" for name, spec in stored.specs.items() if name in names)
+        for name in stored.embedded if has_embedding else ():
+            if values.get(name) is not old.get(name):
+                raise UnitError(f"--join changes {name}, whose embedding is stored; give --text_model")
         new = {names[name]: self._cast(name, values[name], stored) for name in names}
         if len(new) < len(names):
             raise UnitError("--rename gives two fields one name")
-        outputs, (digest, form) = Outputs(), _described(sample, old, new, names)
+        if stored.byt5 and stored.byt5[1] in names:
+            caption, ids, length = stored.byt5
+            if (now := new.get("caption", values.get(caption))) is not old.get(caption):
+                new[names[ids]] = byt5.input_ids(str(now or ""), length)
+        outputs, (digest, form) = Outputs(), _digests_of(sample)
+        given: tuple[tuple[str, tuple[str, ...]], ...] = ()
         if self.embed:
-            by_new_name = {self.fields.new_names.get(name, name): value for name, value in values.items()}
-            tasks = renamed(self.embed(CutSample((), _view(by_new_name).lookup, sample.notes)), self.fields)
+            lookup = _view(values).lookup
+            shown = CutSample((), lambda name: lookup(source_name(name, self.fields)), sample.notes)
+            tasks = renamed(self.embed(shown), self.fields)
             text = content.of_tasks(tasks)
-            copies = self._unchanged_embeddings(old, stored, text, tasks)
-            given = (self.text_signature, outputs.add(0, tasks, copies))
-            digest, form = digest._replace(text=text), form._replace(outputs=(*form.outputs, given))
+            same = dict(form.outputs).get(self.text_signature, ()) if text == digest.text else ()
+            copies = [old[name] for name in same if old[name].dtype == tasks[0].outputs[0][1].dtype]
+            given = ((self.text_signature, outputs.add(0, tasks, copies)),)
+            digest = digest._replace(text=text)
             outputs.reserve(new)
-        for name in names.keys() & stored.specs.keys():
-            outputs.specs.append((names[name], stored.specs[name]))
+        digest, form = _following(digest, form, old, new, names)
+        outputs.specs += [(names[name], spec) for name, spec in stored.specs.items() if name in names]
+        form = form._replace(outputs=form.outputs + given)
         return outputs.record(new, sample, self._bucket(old, stored), digest, form)._replace(reused=())
 
-    def _unchanged_embeddings(
-        self, old: dict[str, Any], stored: Stored, text: bytes, tasks: Sequence[Task]
-    ) -> list[np.ndarray]:
-        assert self.embed is not None
-        field = stored.text_field
-        if not stored.same_text_model or not field or old.get(field) is None:
-            return []
-        if content.of_tasks(self.embed(CutSample((), lambda _: _view(old).lookup(field), []))) != text:
-            return []
-        by_rank = {old[name].ndim: old[name] for name in stored.embeddings if name in old}
-        wanted = [spec for task in tasks for _, spec in task.outputs]
-        copies = [by_rank[len(spec.shape)] for spec in wanted if len(spec.shape) in by_rank]
-        return copies if [(it.dtype.name, it.shape) for it in copies] == [spec[:2] for spec in wanted] else []
+    def _kept(self, values: dict[str, Any], stored: Stored) -> dict[str, str]:
+        """The new name of each field that stays."""
+        late = (name for name in values if name not in stored.foreseen and self.fields.is_kept(name))
+        names = {name: stored.kept[name] for name in values if name in stored.kept}
+        return names | {name: self.fields.new_names.get(name, name) for name in late}
 
     def _cast(self, name: str, value: Any, stored: Stored) -> Any:
         spec = stored.specs.get(name)
@@ -182,11 +162,6 @@ class Rewriter:
         return self.buckets.index((height, width))
 
 
-def _differs(name: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """`name` may lead into JSON, as `metadata.text` does."""
-    return bool(repr(_view(old).lookup(name)) != repr(_view(new).lookup(name)))
-
-
 def _view(values: dict[str, Any]) -> FieldView:
     """Every field keeps its name."""
     cells = {name: json.loads(it.text) if isinstance(it, records.Json) else it for name, it in values.items()}
@@ -195,15 +170,21 @@ def _view(values: dict[str, Any]) -> FieldView:
     return view
 
 
-def _described(
-    sample: Sample, old: dict[str, Any], new: dict[str, Any], names: dict[str, str]
-) -> tuple[digests.Digest, digests.Form]:
-    """The record's digests, less what they say of fields that it loses. So --reuse can follow a rewrite."""
-    packed: Any = sample.fetched.get(encoded.DIGEST)
-    text: Any = sample.fetched.get(encoded.FORM)
-    if packed is None:
+def _digests_of(sample: Sample) -> tuple[digests.Digest, digests.Form]:
+    fetched: dict[str, Any] = sample.fetched
+    if encoded.DIGEST not in fetched:
         return digests.Digest(), digests.Form()
-    digest, form = digests.Digest.unpacked(packed), digests.form_of(text.decode())
+    return digests.Digest.unpacked(fetched[encoded.DIGEST]), digests.form_of(fetched[encoded.FORM].decode())
+
+
+def _following(
+    digest: digests.Digest,
+    form: digests.Form,
+    old: dict[str, Any],
+    new: dict[str, Any],
+    names: dict[str, str],
+) -> tuple[digests.Digest, digests.Form]:
+    """With the fields' new names, and without those that the record loses, so that --reuse can follow."""
 
     def is_intact(name: str) -> bool:
         """A float that was widened isn't what its encoder would give."""

@@ -69,6 +69,8 @@ class Context:
     """`folder` or `shard`, where the user said what the label is."""
     listed_classes: tuple[str, ...] = ()
     """The names in `--classes`."""
+    stored_fields: frozenset[str] | None = None
+    """For `rewrite`: the fields that the records have. A join then guesses neither a partner nor a name."""
     labels_are_joined: bool = False
     """While planning: whether `--join` gives the label, so that folders aren't taken for classes."""
     nested: bool = False

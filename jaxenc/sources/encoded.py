@@ -16,7 +16,7 @@ from jaxenc.errors import RequestError, UnitError
 from jaxenc.format import digests, records, shards
 from jaxenc.format.manifest import read_manifest
 from jaxenc.sources.base import Source, Unit, even_pieces
-from jaxenc.sources.sample import Sample
+from jaxenc.sources.sample import REFERENCE_NAMES, Sample
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
@@ -36,15 +36,25 @@ def source_entry(store: Store, manifest: dict[str, Any], use: str) -> dict[str, 
     return {"name": name, "id": dataset_id(manifest), "use": use}
 
 
-def stored_name(manifest: dict[str, Any], name: str) -> str:
-    """What `--rename` has made of one of jaxenc's own field names."""
+def renames(manifest: dict[str, Any]) -> dict[str, str]:
+    """What `--rename` has made of each field's first name."""
     pairs = (item.replace(":", "=").split("=") for item in manifest["job"]["settings"].get("rename", ()))
-    return next((str(new).strip() for old, new in pairs if old.strip() == name), name)
+    return {old.strip(): new.strip() for old, new in pairs}
+
+
+def stored_name(manifest: dict[str, Any], name: str) -> str:
+    return renames(manifest).get(name, name)
 
 
 def plain_cells(values: dict[str, Any]) -> dict[str, Any]:
     """The fields by which a join may find a record's partner."""
     return {name: it for name, it in values.items() if name != "key" and isinstance(it, str | int | float)}
+
+
+def paths_in(values: dict[str, Any]) -> list[str]:
+    """The paths and URLs that a table's row left in its record."""
+    named = (it for name, it in values.items() if name.lower().replace(" ", "_") in REFERENCE_NAMES)
+    return [it for it in named if isinstance(it, str)]
 
 
 class Encoded(Source):
@@ -106,15 +116,13 @@ class Encoded(Source):
                 yield Sample(f"record {position} of {name}", problem="the record is damaged")
                 continue
             values = records.parse(stored, parse_json=False)
-            sample = Sample(
-                values["key"], columns=self._relabelled(plain_cells(values)), fetched={RECORD: stored}
-            )
+            sample = Sample(values["key"], columns=plain_cells(values), fetched={RECORD: stored})
             if entry:
                 sample.fetched |= {
                     DIGEST: entry.digest.packed(),
                     FORM: digests.form_text(entry.form).encode(),
                 }
-            yield sample
+            yield self._relabelled(sample)
 
     def _shard(self, number: int) -> tuple[Any, bool, digests.Digests | None]:
         """Its reader, whether its checksum holds, and its digests. The last stays open for the next unit."""
@@ -129,13 +137,16 @@ class Encoded(Source):
 
     @functools.cached_property
     def _labels(self) -> dict[int, int | None]:
-        """Empty unless merging has renumbered this dataset's classes."""
+        """Empty unless merging or --classes has renumbered this dataset's classes."""
         own = self._manifest["classes"]
         if own == list(self.context.classes[: len(own)]):
             return {}
         return {label: self.context.label_of(name) for label, name in enumerate(own)}
 
-    def _relabelled(self, cells: dict[str, Any]) -> dict[str, Any]:
-        if self._labels and (name := stored_name(self._manifest, "label")) in cells:
-            cells[name] = self._labels.get(cells[name], cells[name])
-        return cells
+    def _relabelled(self, sample: Sample) -> Sample:
+        name = stored_name(self._manifest, "label") if self._labels else ""
+        if (label := sample.columns.get(name)) in self._labels:
+            sample.columns[name] = self._labels[label]
+            if self._labels[label] is None:
+                sample.problem = f"its class, number {label}, isn't in --classes"
+        return sample

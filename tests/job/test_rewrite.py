@@ -187,6 +187,7 @@ def test_an_embedding_never_outlives_its_caption(make, rewrite, tmp_path):
     rewrite("--rename=caption=text,caption_embedding=t5")
     assert (manifest()["text_model"]["text_field"], [*manifest()["constants"]]) == ("text", ["t5"])
     os.rename("new", "renamed")
+    write({"fix.csv": f"key,text\n{key},mended\n"})
     assert "would be stale" in rewrite("--join=fix.csv", inputs=["renamed"], exit=2)
 
 
@@ -199,6 +200,8 @@ def test_captions_are_embedded_as_encode_does_and_only_where_they_changed(
     assert_same_records(rewrite(T5)[1], wanted)
     np.testing.assert_equal(jaxenc.open_dataset("new").constants, jaxenc.open_dataset("whole").constants)
     assert manifest()["text_model"] == manifest("whole")["text_model"]
+    renamed = rewrite(T5, "--rename=caption=prompt")[1]
+    assert_same_records(column(renamed, "caption_embedding"), column(wanted, "caption_embedding"))
     write({"fix.csv": "key,caption\n0001,mended\n"})
     wanted = make("mended", captioned(range(3)) | {"0001.txt": "mended"}, T5)
     assert_same_records(rewrite(T5, "--join=fix.csv", inputs=["whole"])[1], wanted)
@@ -247,3 +250,55 @@ def test_a_damaged_shard_fails_unless_its_loss_is_accepted(make, rewrite, cli, s
     cli("rewrite", "--input=old", "--output=new", "--skip_bad_shards")
     assert_same_records(jaxenc.open_dataset("new"), old[1:])
     assert status("new")["skipped"] == 1
+
+
+def test_a_join_changes_only_the_records_and_fields_that_it_names(make, rewrite):
+    rows = "file_name,caption,prompt\n1.png,,p1\nsub/1.png,c2,p2\n"
+    make("old", {"1.png": png(1), "sub/1.png": png(2), "metadata.csv": rows})
+    write({"captions.csv": "key,caption\n1,mended\n", "prompts.csv": "key,prompt\nsub/1,mended\n"})
+    new = rewrite("--join=captions.csv", "--join=prompts.csv")[1]
+    assert [(r["caption"], r["prompt"]) for r in new] == [("mended", "p1"), ("c2", "mended")]
+    assert column(rewrite("--rename=prompt=caption", "--drop=caption")[1], "caption") == ["p1", "p2"]
+    assert "can't cut" in rewrite("--join=mask=old.in", exit=2)
+
+
+def test_a_tables_records_are_taken_down_by_their_paths(cli, rewrite):
+    write({"p/0.png": png(0), "p/1.png": png(1), "t.csv": "image\np/0.png\np/1.png\n", "gone.txt": "p/1.png"})
+    cli("encode", "--input=t.csv", "--output=old", "--model=pixels", "--resolution=16")
+    said, new = rewrite("--exclude=gone.txt")
+    assert (column(new, "image"), "warning" in said) == (["p/0.png"], False)
+
+
+def test_a_new_list_of_classes_renumbers_adds_and_removes(make, rewrite):
+    make("old", {"alice/0.png": png(0), "cat/1.png": png(1), "dog/2.png": png(2)})
+    write({"classes.txt": "dog\ncat\nyak\n", "gone.txt": "alice/0", "fix.csv": "key,label\ncat/1,yak\n"})
+    assert "isn't in --classes" in rewrite("--classes=classes.txt", exit=1)
+    new = rewrite("--classes=classes.txt", "--exclude=gone.txt", "--join=fix.csv")[1]
+    assert (column(new, "label"), manifest()["classes"]) == ([2, 0], ["dog", "cat", "yak"])
+    assert not any(b"alice" in path.read_bytes() for path in Path("new").rglob("*") if path.is_file())
+
+
+def test_merged_inputs_must_agree_on_the_label_and_keep_their_byt5_ids_fresh(make, rewrite):
+    make("a", {"cat/0.png": png(0), "dog/1.png": png(1)})
+    make("b", {"ant/2.png": png(2), "cat/3.png": png(3)}, "--rename=label=cls", "--byt5_length=4")
+    assert "the class is label (int) in a, and cls (int) in b" in rewrite(inputs="ab", exit=2)
+    rewrite("--rename=cls=label", inputs="ab")
+    os.rename("new", "old")
+    write({"fix.csv": "key,caption\nant/2,hi\n"})
+    new = rewrite("--join=fix.csv")[1]
+    assert column(new, "label") == [0, 1, 2, 0]
+    np.testing.assert_array_equal(new[2]["input_ids"], byt5.input_ids("hi", 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flag", ["--text_field=text", "--rename=caption=prompt", "--text_field=metadata.alt"]
+)
+def test_the_embedded_field_is_guarded_whatever_it_was_called(make, rewrite, flag):
+    files = {"0.png": png(0), "0.json": '{"alt": "a dog"}', "metadata.csv": "file_name,text\n0.png,a cat\n"}
+    make("old", files, T5, flag)
+    rewrite("--rename=metadata=meta")
+    os.rename("new", "renamed")
+    field = {"--text_field=text": "caption", "--rename=caption=prompt": "prompt"}.get(flag, "meta")
+    write({"fix.csv": f"key,{field}\n0,mended\n"})
+    assert "would be stale" in rewrite("--join=fix.csv", inputs=["renamed"], exit=2)

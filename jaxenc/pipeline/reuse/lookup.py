@@ -31,14 +31,14 @@ def build(database: sqlite3.Connection, shards: Iterable[Digests | None], record
         """pragma cache_size = -2000; create table pages (page integer primary key, entries);
         create temp table pieces (part, entries); create index temp.by_part on pieces (part)"""
     )
-    without: list[int] = []
-    for entries in _in_batches(shards, batch, without):
+    facts: dict[str, Any] = {"page_bits": page_bits, "unread": [], "without_digests": []}
+    for entries in _in_batches(shards, batch, facts):
         database.executemany("insert into pieces values (?, ?)", _split(entries, part_bits))
     for part in range(1 << part_bits):
         pieces = database.execute("select entries from pieces where part = ? order by rowid", [part])
         entries = np.frombuffer(b"".join(piece for (piece,) in pieces), ENTRY)
         database.executemany("insert into pages values (?, ?)", _split(entries, page_bits))
-    return {"page_bits": page_bits, "without_digests": without}
+    return facts
 
 
 def find(index: Index, digest: bytes) -> np.ndarray:
@@ -49,12 +49,13 @@ def find(index: Index, digest: bytes) -> np.ndarray:
     return entries[entries["digest"] == np.uint64(half)]  # type: ignore[no-any-return]
 
 
-def _in_batches(shards: Iterable[Digests | None], size: int, without: list[int]) -> Iterator[np.ndarray]:
-    """Adds to `without` the shards that have no digests."""
+def _in_batches(shards: Iterable[Digests | None], size: int, facts: dict[str, Any]) -> Iterator[np.ndarray]:
+    """Lists in `facts` the shards that have no digests, and those of them whose file wasn't read."""
     held, count = list[np.ndarray](), 0
     for number, digests in enumerate(shards):
-        if digests is None:
-            without.append(number)
+        if digests is None or not any(digests.rows[column].any() for column in _LOOKED_UP):
+            facts["without_digests"].append(number)
+            facts["unread"] += [] if digests else [number]
             continue
         for column in _LOOKED_UP:
             positions = np.flatnonzero(digests.rows[column][:, 0])

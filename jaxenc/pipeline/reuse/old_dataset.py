@@ -64,7 +64,7 @@ class OldDataset:
         with self._lock:
             if self._index is None:
                 self._index = opened()
-                if any(map(self._read_digests, self._index.facts["without_digests"])):  # They were restored.
+                if any(map(self._read_digests, self._index.facts["unread"])):  # They were restored.
                     self._index.discard()
                     self._index = opened()
             return self._index

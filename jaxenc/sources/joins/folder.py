@@ -1,6 +1,7 @@
 """`--join=NAME=FOLDER`: the file with the sample's key, such as its mask or its depth."""
 
 import os
+import pickle
 import posixpath
 import re
 import sqlite3
@@ -60,6 +61,15 @@ class FolderJoin(Join):
         paths = (path for paths in _files_by_folder(self.spec.url) for path in paths)
         stems = ((posixpath.splitext(text.from_file_name(path))[0], path) for path in paths)
         return keys.store(database, ((ending.sub("", stem), path) for stem, path in stems))
+
+    def field_names(self) -> list[str]:
+        for (value,) in self.index.all("select value from entries limit 10000"):
+            if _extension(path := pickle.loads(value)) in MEDIA:
+                raise RequestError(
+                    f"--join: {text.from_file_name(path)} is a picture, which `rewrite` can't cut to "
+                    "match the codes. Join it in `encode --reuse`"
+                )
+        return [str(self.spec.field)]
 
     def _apply(self, sample: Sample, match: keys.Match, extension: str) -> None:
         paths = [path for _, path in match.values]

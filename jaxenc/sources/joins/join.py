@@ -41,9 +41,9 @@ class Join(abc.ABC):
     def _apply(self, sample: Sample, match: keys.Match, extension: str) -> None:
         """`extension` is that of the sample's own name, if it has one."""
 
+    @abc.abstractmethod
     def field_names(self) -> list[str]:
-        """Those that it gives, as far as its first entries tell."""
-        return [str(self.spec.field)]
+        """For `rewrite`: those that it gives, as far as its first entries tell."""
 
     def gives_label(self) -> bool:
         return self.spec.field == "label"
@@ -77,7 +77,12 @@ class Join(abc.ABC):
     def find(self, sample: Sample) -> tuple[keys.Match, str, str] | None:
         """The partner, and the key and extension by which it was found."""
         for key, extension in map(keys.split_key, self.keys_of(sample)):
-            if key and (match := keys.find(self.index, key, self._places)):
+            match = (
+                keys.find(self.index, key, self._places, exactly=self.context.stored_fields is not None)
+                if key
+                else None
+            )
+            if match:
                 return match, key, extension
         return None
 

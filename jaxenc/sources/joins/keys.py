@@ -72,13 +72,15 @@ def store(database: sqlite3.Connection, entries: Iterable[tuple[object, Any]]) -
     }
 
 
-def find(index: Index, key: str, places: Sequence[str]) -> Match | None:
+def find(index: Index, key: str, places: Sequence[str], *, exactly: bool = False) -> Match | None:
     """The entries with this very key; else with the longest end of it; else with a key that ends in it.
 
     `places` are the names of the folder or archive in which `key` starts. Raises SampleError if there is
     a choice.
     """
     path = _backwards(key)
+    if exactly:
+        return _entries(index, path, is_exact=True)
     end = len(path)
     while end:
         if match := _entries(index, path[:end], is_exact=end == len(path)):

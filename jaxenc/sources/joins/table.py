@@ -71,7 +71,7 @@ class TableJoin(Join):
         names: dict[str, None] = {}
         for (value,) in self.index.all("select value from entries limit 10000"):
             with contextlib.suppress(SampleError):
-                names |= dict.fromkeys(_named(self._with_label(pickle.loads(value))))
+                names |= dict.fromkeys(self._named(self._with_label(pickle.loads(value))))
         return list(names)
 
     def gives_label(self) -> bool:
@@ -107,10 +107,16 @@ class TableJoin(Join):
         for note in self.index.facts["notes"]:
             if all(note.name != other.name for other in sample.notes):
                 sample.notes.append(note)
-        for name, cell in _named(row).items():
+        for name, cell in self._named(row).items():
             if name not in self.context.fields or not self._add_picture(sample, name, cell):
                 remove_field(sample, name)
                 sample.columns[name] = cell
+
+    def _named(self, row: dict[str, Any]) -> dict[str, Any]:
+        """By the fields that its columns become."""
+        usual = {caption_column(row): "caption"} | {it: "label" for it in row if it.lower() == "label"}
+        stored = self.context.stored_fields or ()
+        return {it if it in stored else usual.get(it, it): cell for it, cell in row.items()}
 
     def _with_label(self, row: dict[str, Any]) -> dict[str, Any]:
         """Finds the class in tables that don't call it `label`."""
@@ -156,9 +162,3 @@ class TableJoin(Join):
         url = locations.join(posixpath.dirname(self.spec.url), path)
         add_file(sample, name, extension, read_file(url, clip=extension in CLIPS))
         return True
-
-
-def _named(row: dict[str, Any]) -> dict[str, Any]:
-    """By the fields that its columns become."""
-    caption = caption_column(row)
-    return {"caption" if it == caption else "label" if it.lower() == "label" else it: row[it] for it in row}

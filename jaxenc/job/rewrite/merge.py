@@ -48,6 +48,8 @@ def open_parts(paths: Sequence[str]) -> list[Part]:
     for number, (store, manifest) in enumerate(parts):
         if not manifest["complete"]:
             raise RequestError(f"{store.url} is unfinished. Run its job again to finish it")
+        if not manifest["written"]:
+            raise RequestError(f"{store.url} holds no records")
         if places[number] in places[:number]:
             raise RequestError(f"--input names {store.url} twice")
         made = (name for name, field in manifest["fields"].items() if field.get("role") == "codes")
@@ -92,7 +94,7 @@ def merged_buckets(parts: Sequence[Part], log: Log) -> list[tuple[int, int]] | N
     return sizes if len(sizes) > 1 else None
 
 
-def merged_classes(parts: Sequence[Part], is_kept: Callable[[str], bool], log: Log) -> list[str]:
+def merged_classes(parts: Sequence[Part], log: Log) -> list[str]:
     """The first's keep their numbers."""
     classes: list[str] = []
     for store, manifest in parts:
@@ -107,44 +109,66 @@ def merged_classes(parts: Sequence[Part], is_kept: Callable[[str], bool], log: L
             )
         classes += [name for name in own if name not in known]
         log(f"The labels of {store.url} are renumbered, so that each class has one number.")
-    for store, manifest in parts if classes else ():
-        label = stored_name(manifest, "label")
-        if not manifest["classes"] and label in manifest["fields"] and is_kept(label):
+    return classes
+
+
+def require_alike_labels(parts: Sequence[Part], kept: Sequence[dict[str, str]], classes: list[str]) -> None:
+    """Only one field is renumbered, so it must be plain which, and the same in all."""
+    labelled: dict[tuple[str, str], str] = {}
+    for (store, manifest), names in zip(parts, kept, strict=True) if classes else ():
+        label, own, fields = stored_name(manifest, "label"), manifest["classes"], manifest["fields"]
+        if label not in names or label not in fields:
+            continue
+        if not own and len(parts) > 1:
             raise RequestError(
                 f"{store.url} has labels without class names, which can't be matched with the others'. "
                 f"Give --drop={label}"
             )
-    return classes
+        if own != classes[: len(own)] and label != "label" and "label" in names:
+            raise RequestError(f"either {label} or label may be the class in {store.url}; --drop one of them")
+        labelled[names[label], fields[label]["type"]] = store.url
+    if len(labelled) > 1:
+        found = ", and ".join(f"{name} ({kind}) in {url}" for (name, kind), url in labelled.items())
+        raise RequestError(f"the inputs don't merge: the class is {found}")
 
 
-def require_alike_fields(kept: Sequence[tuple[Part, dict[str, str]]], *, casts: bool, log: Log) -> None:
-    """Each part comes with the new name of each field that it keeps. `casts` means --store_dtype."""
+def require_alike_fields(
+    parts: Sequence[Part], kept: Sequence[dict[str, str]], *, casts: bool, log: Log
+) -> None:
+    """`kept` has the new name of each field that a part keeps. `casts` means --store_dtype."""
     seen: dict[str, tuple[Part, Any]] = {}
-    for part, names in kept:
-        specs = part.specs
-        if (
-            not any(name in specs and specs[name].role in PICTURE_ROLES for name in names)
-            and part.manifest["written"]
-        ):
+    for part, names in zip(parts, kept, strict=True):
+        specs = {name: spec for name, spec in part.specs.items() if name in names}
+        if not any(spec.role in PICTURE_ROLES for spec in specs.values()):
             raise RequestError(f"--drop would leave the records of {part.store.url} without their codes")
-        for name in names.keys() & specs.keys():
-            spec = specs[name]
+        for name, spec in specs.items():
             dtype = "float" if casts and spec.dtype.startswith("float") else spec.dtype
-            weights = [
-                it
-                for key, it in part.settings.items()
-                if key.startswith("features[") and name.endswith(key[9:-1])
-            ]
-            kind = (spec.role, spec.axes, weights if spec.role == "feature" else None, dtype)
+            kind = (
+                spec.role,
+                spec.axes,
+                _feature_weights(part, name) if spec.role == "feature" else None,
+                dtype,
+            )
             first, theirs = seen.setdefault(names[name], (part, kind))
-            if theirs != kind:
-                cause = f"is {theirs[-1]} in one and {dtype} in the other; give --store_dtype or --drop"
-                if theirs[:-1] != kind[:-1]:
-                    cause = "means something else in each; give --drop, or rename it in one of them first"
+            pair = f"{first.store.url} and {part.store.url}"
+            if theirs[:-1] != kind[:-1]:
                 raise RequestError(
-                    f"{first.store.url} and {part.store.url} don't merge: {names[name]} {cause}"
+                    f"{names[name]} means something else in {pair}; give --drop, or rename one first"
                 )
-    filled = [(part, set(names.values())) for part, names in kept if part.manifest["written"]]
-    for part, own in filled:
-        if lacking := sorted(set().union(*(names for _, names in filled)) - own):
+            if theirs != kind:
+                raise RequestError(f"{names[name]} is {theirs[-1]} and {dtype} in {pair}; give --store_dtype")
+            if spec.role == "feature" and first.settings.get("version") != part.settings.get("version"):
+                log(f"warning: {pair} differ in `version`, so other code may have made their {names[name]}.")
+        if lacking := sorted({new for others in kept for new in others.values()} - {*names.values()}):
             log(f"warning: the records of {part.store.url} lack {', '.join(lacking)}, which others have.")
+    for name in sorted({name for names in kept for name in names}):
+        types = {part.manifest["fields"][name]["type"] for part in parts if name in part.manifest["fields"]}
+        if len(types) > 1 and types != {"int", "float"}:
+            log(f"warning: {name} is {' or '.join(sorted(types))}, by input, so TFDS won't see it.")
+
+
+def _feature_weights(part: Part, field: str) -> list[str]:
+    """Of each feature that the field may have come from."""
+    features = {name[9:-1]: it for name, it in part.settings.items() if name.startswith("features[")}
+    own = [it for name, it in features.items() if field.endswith((name, stored_name(part.manifest, name)))]
+    return own or list(features.values())

@@ -1,16 +1,17 @@
 """What `rewrite` does with text embeddings: it keeps them with their captions, or computes them anew."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jaxenc.errors import RequestError
 from jaxenc.job.fingerprint import signature
-from jaxenc.job.merge import Part
 from jaxenc.job.request import CHECKED_APART, with_new_names
+from jaxenc.job.rewrite.merge import Part
+from jaxenc.job.rewrite.settings import RewriteSettings
 from jaxenc.models.encoder import Encoder
-from jaxenc.models.text.settings import TextSettings
-from jaxenc.pipeline.rewrite import Stored
+from jaxenc.sources.encoded import stored_name
+from jaxenc.sources.sample import CAPTION_NAMES
 from jaxenc.transforms.fields import Fields
 
 Kept = Sequence[dict[str, str]]
@@ -27,47 +28,31 @@ class TextChange:
     store_dtype: str | None
 
     @classmethod
-    def of(
-        cls,
-        settings: TextSettings,
-        precision: str,
-        store_dtype: str | None,
-        fields: Fields,
-        parts: Sequence[Part],
-        log: Callable[[str], None],
-    ) -> "TextChange":
-        if not settings.text_model:
-            return cls((), fields, store_dtype)
+    def of(cls, settings: RewriteSettings, parts: Sequence[Part], log: Callable[[str], None]) -> "TextChange":
+        if not settings.text.text_model:
+            return cls((), settings.fields, settings.store_dtype)
         from jaxenc.models.text.encoder import load_text_encoder
 
-        dtype = store_dtype or parts[0].settings.get("text_dtype")
-        change = cls(
-            [load_text_encoder(settings, precision=precision, store_dtype=dtype)], fields, store_dtype
-        )
+        dtype = settings.store_dtype or parts[0].settings.get("text_dtype")
+        encoder = load_text_encoder(settings.text, precision=settings.precision, store_dtype=dtype)
         for part in parts:
-            if (old := _embeddings(part)) and not change.is_that_of(part):
+            if (old := _embeddings(part)) and _compared(encoder.identity) != _compared(part.settings):
                 log(f"{part.store.url} has {' and '.join(old)} of other settings, which are replaced.")
-        return change
+        return cls([encoder], settings.fields, settings.store_dtype)
 
     @property
     def signature(self) -> str:
         return signature(_compared(self.encoders[0].identity)) if self.encoders else ""
 
-    def is_that_of(self, part: Part) -> bool:
-        return bool(self.encoders) and _compared(self.encoders[0].identity) == _compared(part.settings)
-
-    def without_replaced(self, stored: Stored, names: dict[str, str]) -> dict[str, str]:
+    def without_replaced(self, part: Part, names: dict[str, str]) -> dict[str, str]:
         if not self.encoders:
             return names
-        names = {name: new for name, new in names.items() if name not in stored.embeddings}
+        names = {name: new for name, new in names.items() if name not in _embeddings(part)}
         if clash := sorted(self._entry()["fields"].keys() & names.values()):
             raise RequestError(f"the records already have a field {clash[0]}; give --drop or --rename")
         return names
 
-    def require_no_stale_embedding(
-        self, parts: Sequence[Part], kept: Kept, every: Sequence[dict[str, bool]]
-    ) -> None:
-        """`every` has each input's fields, with whether a join gives them."""
+    def require_no_stale_embedding(self, parts: Sequence[Part], kept: Kept, joined: Collection[str]) -> None:
         embedded = [] if self.encoders else _embedded(parts, kept)
         if not embedded:
             return
@@ -77,26 +62,26 @@ class TextChange:
             f"Give --text_model to embed the captions as they will be (it was {model}), "
             f"or --drop={','.join(_embeddings(first))}"
         )
-        for part, names, is_joined in zip(parts, kept, every, strict=True):
-            if not part.manifest["written"]:
-                continue
-            if _compared(part.settings) != _compared(first.settings) or self._field(part) != self._field(
-                first
-            ):
+        for part, names in zip(parts, kept, strict=True):
+            if len({repr((_compared(it.settings), self._field(it))) for it in (first, part)}) > 1:
                 raise RequestError(
                     f"{first.store.url} and {part.store.url} don't share a text model. {remedy}"
                 )
-            field = part.manifest["text_model"]["text_field"]
-            holder = field if field in is_joined else field.partition(".")[0]
-            takes_its_name = any(old != holder and new == holder for old, new in names.items())
-            if is_joined.get(holder) or takes_its_name:
-                flag = "--rename" if takes_its_name else "--join"
-                raise RequestError(f"{flag} changes {field}, so its embeddings would be stale. {remedy}")
+            watched = embedded_fields(part)
+            renamed = (new for old, new in names.items() if old not in watched)
+            for flag, changed in (
+                ("--join", watched.intersection(joined)),
+                ("--rename", watched.intersection(renamed)),
+            ):
+                if changed:
+                    raise RequestError(
+                        f"{flag} changes {min(changed)}, so the embeddings would be stale. {remedy}"
+                    )
 
     def _field(self, part: Part) -> str:
         """What the embedded field will be called."""
-        name = part.manifest["text_model"]["text_field"]
-        return str(self.fields.new_names.get(name, name))
+        name = _stored_text_field(part)
+        return self.fields.new_names.get(name, name)
 
     def _entry(self) -> dict[str, Any]:
         return with_new_names(self.encoders[0].description["text_model"], self.fields.new_names)
@@ -120,6 +105,27 @@ class TextChange:
             fields = {names[name]: facts for name, facts in entry["fields"].items() if name in names}
             return {"text_model": entry | {"text_field": self._field(part), "fields": fields}}
         return {}
+
+
+def _stored_text_field(part: Part) -> str:
+    """`encode` also finds its --text_field by the name that a column had, or that --rename took from it."""
+    given = (part.manifest.get("text_model") or {}).get("text_field", "")
+    usual = "caption" if given.lower() in (*CAPTION_NAMES, "txt") else given
+    names = (given, stored_name(part.manifest, given), stored_name(part.manifest, usual))
+    spelled = (field for name in names for field in part.manifest["fields"] if field.lower() == name.lower())
+    return str(given if given in part.manifest["fields"] else next(spelled, given))
+
+
+def embedded_fields(part: Part) -> frozenset[str]:
+    """The fields that its embeddings are of, or would be taken to be of by their names."""
+    if not _embeddings(part):
+        return frozenset()
+    name = _stored_text_field(part)
+    names = {name, *(field.removesuffix("_embedding") for field in _embeddings(part))}
+    if name not in part.manifest["fields"]:  # It lies inside JSON, or was dropped.
+        holder = name.partition(".")[0]
+        names |= {holder, stored_name(part.manifest, holder), stored_name(part.manifest, "metadata")}
+    return frozenset(names - {*_embeddings(part)})
 
 
 def _compared(settings: Any) -> dict[str, Any]:
