@@ -185,7 +185,8 @@ class PictureEncoder:
                     finite &= (abs(codes) <= np.finfo(np.float16).max).reshape(len(codes), -1).all(axis=1)
                 return (codes.astype(dtype),), finite
 
-            self._steps[platform, is_clip] = Step(step, params)
+            described = (self._architecture, model.pixel_range, model.precision, dtype, is_clip)
+            self._steps[platform, is_clip] = Step(step, params, repr(described))
         return self._steps[platform, is_clip]
 
     def batch_size(self, item: ItemType, device: Any, reserved_bytes: int) -> int:

@@ -2,19 +2,22 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxenc.machine import host_memory
+from jaxenc.machine import host_memory, usable_cores
 from jaxenc.models.aligned import aligned_empty
 from jaxenc.models.encoder import Encoder, ItemType
 from jaxenc.pipeline.chunks import Chunk, StepKey
 
 _IN_FLIGHT = 2  # One batch runs and one waits, while a third is packed.
+_COPYING_THREADS, _WORTH_THREADS = 8, 8 << 20  # Bytes in a batch.
 _CHUNK_OVERHEAD = 1 << 17
 _PATIENCE_IN_BATCHES = 8  # For each queue. So padding is at most an eighth of the work, and usually far less.
 _PATIENCE_SECONDS = 60  # For a unit that is all read.
@@ -95,6 +98,7 @@ class Batcher:
         self._in_flight = collections.deque()
         self._waiting: collections.deque[_Waiting] = collections.deque()
         self._remembered: collections.OrderedDict[tuple[StepKey, bytes], _Piece] = collections.OrderedDict()
+        self._copiers = ThreadPoolExecutor(min(_COPYING_THREADS, usable_cores()), "jaxenc-pack")
         self._steps = self._items = self._held = self._patience = 0
         self._room, self._result_bytes = 32 << 20, dict[StepKey, int]()
 
@@ -188,13 +192,7 @@ class Batcher:
             self._buffers[0] = aligned_empty((size,), np.uint8)
         batch = self._buffers[0][:size].view(key.item.dtype).reshape(queue.step.size, *key.item.shape)
         self._buffers.rotate(-1)
-        counts, at = [], 0
-        for piece in queue.pieces:
-            assert piece.items is not None
-            batch[at : at + len(piece.items)] = piece.items
-            counts.append((piece, len(piece.items)))
-            at, piece.items = at + len(piece.items), None
-        batch[at:] = 0
+        counts = _pack(queue.pieces, batch, self._copiers)
         queue.pieces, queue.filled, self._steps = [], 0, self._steps + 1
         self._in_flight.append((queue.step, queue.step.submit(batch), counts))
         if len(self._in_flight) > _IN_FLIGHT:
@@ -235,6 +233,21 @@ class Batcher:
         while self._waiting and all(piece.result for piece in self._waiting[0].pieces):
             self._held -= self._waiting[0].weight
             yield _joined(self._waiting.popleft())
+
+
+def _pack(pieces: list[_Piece], batch: np.ndarray, pool: ThreadPoolExecutor) -> list[tuple[_Piece, int]]:
+    """Returns each piece with its count. One thread can't copy as fast as several chips encode."""
+    counts = [(piece, len(piece.items)) for piece in pieces if piece.items is not None]
+    *starts, end = itertools.accumulate((count for _, count in counts), initial=0)
+
+    def copy(piece: _Piece, start: int) -> None:
+        assert piece.items is not None
+        batch[start : start + len(piece.items)], piece.items = piece.items, None
+
+    each = pool.map if len(pieces) > 1 and batch.nbytes > _WORTH_THREADS else map
+    collections.deque(each(copy, pieces, starts), maxlen=0)
+    batch[end:] = 0
+    return counts
 
 
 def _joined(waiting: _Waiting) -> Encoded:
