@@ -94,7 +94,7 @@ def convolve(
             window = half + half * jnp.tanh(half)
         return _zero_margin(window, corner, x.height, x.width)
 
-    def visit(out: jax.Array, corner: jax.Array) -> tuple[jax.Array, Any]:
+    def visit(out: jax.Array, corner: Any) -> tuple[jax.Array, Any]:
         window = _unfused(lambda: read(out if into is None else x.data, corner * a.step), window_shape)
         y = f.convolve(window, rows, columns)[None]
         corner = corner * a.tile + 1
@@ -105,7 +105,9 @@ def convolve(
         offsets = _zero_margin(block_at(out, at, y.shape)[0] - pivot, corner, height, width)
         return out, (pivot[0, 0], offsets.sum(axis=(0, 1)), (offsets * offsets).sum(axis=(0, 1)))
 
-    out, (pivots, sums, squares) = lax.scan(visit, x.data if into is None else into, corners.astype(np.int32))
+    out, measured = lax.scan(visit, x.data if into is None else into, corners.astype(np.int32))
+    pivots, sums, squares = measured
+
     extents = np.minimum([height, width] - corners * a.tile, [rows * a.tile, columns * a.tile])
     counts = extents.prod(axis=1, keepdims=True).astype(np.float32)
     mean = (counts * pivots + sums).sum(axis=0) / (height * width)

@@ -118,8 +118,8 @@ class DirectFilter:
     tiling = Tiling(1024, 1)
 
     def convolve(self, window: jax.Array, rows: int, columns: int) -> jax.Array:
-        layouts = ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(window[None], self.kernel, (1, 1), "VALID", dimension_numbers=layouts)
+        kernel, layouts = jnp.asarray(self.kernel), ("NHWC", "HWIO", "NHWC")
+        y = lax.conv_general_dilated(window[None], kernel, (1, 1), "VALID", dimension_numbers=layouts)
         return y[0] + self.bias[None, None]
 
 

@@ -69,7 +69,7 @@ class Attention:
 def widen(norm: Norm, conv: Filter, shortcut: np.ndarray, x: Plane) -> Plane:
     """The first half of a residual block that changes the width. It leaves the shortcut in slot 0."""
 
-    def project(data: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
+    def project(data: jax.Array, row: Any) -> tuple[jax.Array, None]:
         at = (np.int32(0), row, np.int32(0), np.int32(0))
         pixels = block_at(x.data, at, (1, _SHORTCUT_ROWS, *x.data.shape[2:]))
         return with_block(data, pixels @ shortcut, at), None
@@ -100,7 +100,8 @@ class Residuals:
         count = len(self.convs)
 
         def plane(state: Any, slot: Any) -> Plane:
-            return Plane(state[0], x.height, x.width, *state[1:], slot)
+            data, mean, variance = state
+            return Plane(data, x.height, x.width, mean, variance, slot)
 
         def attend(state: Any, index: jax.Array) -> Any:
             attention = jax.tree.map(lambda stack: stack[index], self.attentions)

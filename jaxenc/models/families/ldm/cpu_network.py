@@ -95,7 +95,8 @@ def _stretches(modules: Sequence[Layer]) -> list[list[Any]]:
 def _residuals(
     blocks: list[ResnetBlock | AttnBlock], algorithm: winograd.Algorithm, bfloat16: bool
 ) -> list[Any]:
-    widening, norms, convs, attentions = [], [], [], {}
+    convs: list[Filter] = []
+    widening, norms, attentions = [], [], {}
     for block in blocks:
         if isinstance(block, AttnBlock):
             attentions[len(convs) - 1] = _attention(block)
