@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxenc.models import fused_attention
 from jaxenc.models.blockwise import map_blocks
 
 SCORES_PER_BLOCK = 1 << 22
@@ -28,22 +29,32 @@ class Conv(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Computes in the kernel's type, which is how a caller chooses bfloat16."""
+        half = self.kernel.shape[0] // 2
+        # Halving pads right and bottom only.
+        return self._convolve(x, (half, half) if self.stride == 1 else (0, 1))
+
+    def unpadded(self, x: jax.Array) -> jax.Array:
+        """For an `x` that has its padding already."""
+        return self._convolve(x, (0, 0))
+
+    def _convolve(self, x: jax.Array, padding: tuple[int, int]) -> jax.Array:
         kernel = self.kernel[...]
-        half = len(kernel) // 2
-        padding = (half, half) if self.stride == 1 else (0, 1)  # Halving pads right and bottom only.
+        # The result has the kernel's type. Asked for float32, XLA would widen the operands on a GPU.
         y = jax.lax.conv_general_dilated(
             x.astype(kernel.dtype),
             kernel,
             (self.stride, self.stride),
             (padding, padding),
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            preferred_element_type=jnp.float32,
         )
         return (y + self.bias[None, None, None]).astype(kernel.dtype)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """`softmax(q kᵀ / √c) v` for arrays `[n, positions, c]`, a block of queries at a time."""
+    fused = fused_attention.attend(q[:, :, None], k[:, :, None], v[:, :, None], scale=q.shape[-1] ** -0.5)
+    if fused is not None:
+        return fused[:, :, 0]
 
     def block(queries: jax.Array) -> jax.Array:
         scores = jnp.einsum("nqc,nkc->nqk", queries, k, preferred_element_type=jnp.float32)

@@ -15,6 +15,13 @@ from jaxenc.models.backend import compiler_options
 from jaxenc.models.encoder import Encoder, ItemType, Step
 from jaxenc.pipeline.batching import Result
 from jaxenc.pipeline.chunks import StepKey
+from jaxenc.wording import counted
+
+
+def sharded_step(step: Step, mesh: Mesh) -> Any:
+    """Each device has all the weights, and its own items."""
+    specs: dict[str, Any] = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    return jax.shard_map(step.function, mesh=mesh, check_vma=False, **specs)
 
 
 def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[Any]) -> Any:
@@ -23,10 +30,8 @@ def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[
     everywhere, by_item = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), step.params)
     items = jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype, sharding=by_item)
-    sharded = jax.shard_map(
-        step.function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False
-    )
-    return jax.jit(sharded, compiler_options=compiler_options(devices[0])).lower(params, items).compile()
+    options = compiler_options(devices[0], item.shape)
+    return jax.jit(sharded_step(step, mesh), compiler_options=options).lower(params, items).compile()
 
 
 def reserved_bytes(encoders: Sequence[Encoder], key: StepKey) -> int:
@@ -36,6 +41,15 @@ def reserved_bytes(encoders: Sequence[Encoder], key: StepKey) -> int:
 
 def batch_size_for(encoders: Sequence[Encoder], key: StepKey, device: Any) -> int:
     return encoders[key.encoder].batch_size(key.item, device, reserved_bytes(encoders, key))
+
+
+def memory_remedy(encoder: Encoder, batch_size: int) -> str:
+    """What to say of a step that is too large for its device. --batch_size counts pictures only."""
+    if not encoder.reads_pictures:
+        problem = f"{encoder.name} on {counted(batch_size, 'caption')}"
+        return f"{problem}; try --precision=fast, a lower --text_length or a chip with more memory"
+    smaller = f"--batch_size={batch_size // 2}" if batch_size > 1 else "a lower --resolution"
+    return f"{encoder.name} at --batch_size={batch_size}; try {smaller}"
 
 
 class Devices:
@@ -50,9 +64,11 @@ class Devices:
         devices = jax.devices() if self._pod else _local_devices(encoder, key.item)
         batch_size = batch_size_for(self._encoders, key, jax.local_devices()[0])
         step, mesh = encoder.step(key.item, jax.default_backend()), Mesh(np.array(devices), ["data"])
-        with _explaining_memory(batch_size):
+        remedy = memory_remedy(encoder, batch_size)
+        with _explaining_memory(remedy):
             params = jax.tree.map(lambda leaf: self._place(leaf, mesh), step.params)
-            return MeshStep(compile_step(step, key.item, batch_size, devices), params, mesh, batch_size)
+            compiled = compile_step(step, key.item, batch_size, devices)
+        return MeshStep(compiled, params, mesh, batch_size, remedy)
 
     def _place(self, leaf: Any, mesh: Mesh) -> jax.Array:
         if (name := (id(leaf), mesh.size)) not in self._placed:
@@ -71,13 +87,13 @@ def _local_devices(encoder: Encoder, item: ItemType) -> list[Any]:
 
 
 class MeshStep:
-    def __init__(self, compiled: Any, params: Any, mesh: Mesh, batch_size: int) -> None:
-        self._compiled, self._params, self._batch_size = compiled, params, batch_size
+    def __init__(self, compiled: Any, params: Any, mesh: Mesh, batch_size: int, remedy: str) -> None:
+        self._compiled, self._params, self._remedy = compiled, params, remedy
         self._by_item, self._whole_size = NamedSharding(mesh, P("data")), batch_size * mesh.size
         self.size = batch_size * len(mesh.local_devices)
 
     def submit(self, batch: np.ndarray) -> Any:
-        with _explaining_memory(self._batch_size):
+        with _explaining_memory(self._remedy):
             shape = (self._whole_size, *batch.shape[1:])
             items = jax.make_array_from_process_local_data(self._by_item, batch, shape)
             outputs, finite = self._compiled(self._params, items)
@@ -87,19 +103,18 @@ class MeshStep:
 
     def collect(self, submitted: Any) -> Result:
         outputs, finite = submitted
-        with _explaining_memory(self._batch_size):
+        with _explaining_memory(self._remedy):
             return Result([_local_part(output) for output in outputs], _local_part(finite))
 
 
 @contextlib.contextmanager
-def _explaining_memory(batch_size: int) -> Iterator[None]:
+def _explaining_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
             raise
-        remedy = f"--batch_size={batch_size // 2}" if batch_size > 1 else "a lower --resolution"
-        raise UnitError(f"the device ran out of memory at --batch_size={batch_size}; try {remedy}") from None
+        raise UnitError(f"the device ran out of memory for {remedy}") from None
 
 
 def _local_part(array: jax.Array) -> np.ndarray:

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxenc.models import fused_attention
+
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -117,9 +119,18 @@ class Tokens:
         return function(x)
 
     def apply(self, layer: SplitLayer, x: jax.Array) -> jax.Array:
-        attend: Callable[..., jax.Array] = jax.vmap(functools.partial(self._attend, layer), (1, 1, 1, 0), 1)
-        mixed = attend(*(y.reshape(-1, *self.visible.shape) for y in layer.project(x)), self.visible)
+        projected = layer.project(x)
+        if (mixed := self._attend_fused(layer, projected)) is None:
+            attend: Callable[..., jax.Array] = functools.partial(self._attend, layer)
+            by_caption = (y.reshape(-1, *self.visible.shape) for y in projected)
+            mixed = jax.vmap(attend, (1, 1, 1, 0), 1)(*by_caption, self.visible)
         return layer.finish(x, mixed.reshape(len(mixed), -1))
+
+    def _attend_fused(self, layer: SplitLayer, projected: tuple[jax.Array, ...]) -> jax.Array | None:
+        q, k, v = (y.T.reshape(*self.visible.shape, layer.heads, -1).astype(self.dtype) for y in projected)
+        lengths = jnp.maximum(self.visible.sum(axis=1, dtype=jnp.int32), 1)
+        mixed = fused_attention.attend(q, k, v, scale=1.0, bias=layer.bias.mT[None], lengths=lengths)
+        return None if mixed is None else mixed.reshape(self.visible.size, -1).T.astype(jnp.float32)
 
     def _attend(
         self, layer: SplitLayer, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array

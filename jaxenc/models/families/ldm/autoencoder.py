@@ -4,7 +4,7 @@ Attributes carry taming's names, so a checkpoint's keys are paths into the modul
 `[n, height, width, channels]` and kernels `[height, width, in, out]`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,15 @@ class GroupNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Returns float32, whatever the type of `x`."""
+        return self.apply(x, *self.statistics(x, lambda values: values.mean(axis=(1, 2))))
+
+    def statistics(
+        self, x: jax.Array, picture_mean: Callable[[jax.Array], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The mean and the variance of each channel's group, `[n, 1, 1, channels]`."""
 
         def group_mean(values: jax.Array) -> jax.Array:
-            means = values.mean(axis=(1, 2)).reshape(len(x), self.groups, -1).mean(axis=-1)
+            means = picture_mean(values).reshape(len(x), self.groups, -1).mean(axis=-1)
             return jnp.repeat(means, x.shape[-1] // self.groups, axis=-1)[:, None, None]
 
         wide = x.astype(jnp.float32)
@@ -35,11 +41,12 @@ class GroupNorm(nnx.Module):
         if x.dtype == jnp.bfloat16:
             # One pass over memory instead of two. What the subtraction loses to a large mean is less
             # than what rounding `x` to 8 bits has lost already.
-            variance = jnp.maximum(group_mean(wide**2) - mean**2, 0)
-        else:
-            variance = group_mean((wide - mean) ** 2)
+            return mean, jnp.maximum(group_mean(wide**2) - mean**2, 0)
+        return mean, group_mean((wide - mean) ** 2)
+
+    def apply(self, x: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
         gain = jax.lax.rsqrt(variance + EPSILON) * self.scale[None, None, None]
-        return (wide - mean) * gain + self.bias[None, None, None]
+        return (x.astype(jnp.float32) - mean) * gain + self.bias[None, None, None]
 
 
 class ResnetBlock(nnx.Module):

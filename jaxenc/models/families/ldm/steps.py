@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import Partial
 
 from jaxenc.models.backend import Precision
-from jaxenc.models.families.ldm import cpu_network
+from jaxenc.models.families.ldm import cpu_network, tpu_network
 from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.families.ldm.quantizers import DiagonalGaussian, best_match
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_products
@@ -20,7 +20,9 @@ def encoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
         network = cpu_network.encoder(model, bfloat16=bfloat16)
     else:
         # The last layers stay float32, so that what is searched or stored isn't rounded to 8 bits.
-        body = narrowed(model.encoder, keep=("conv_out",)) if bfloat16 else model.encoder
+        body: Any = narrowed(model.encoder, keep=("conv_out",)) if bfloat16 else model.encoder
+        if platform == "tpu":
+            body = Partial(tpu_network.encode, body)
         network = Partial(_in_turn, [body, model.quant_conv])
     return Partial(_encode, with_products(network, bfloat16=bfloat16), _quantizer(model, precision, platform))
 

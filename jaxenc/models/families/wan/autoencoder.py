@@ -44,9 +44,16 @@ def each_frame(layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
 
 def normalize(x: jax.Array, gamma: jax.Array) -> jax.Array:
     """Scales each pixel to a root mean square of 1, then by `gamma`. Returns float32."""
+    return scaled(x, inverse_length(x), gamma)
+
+
+def inverse_length(x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
-    squares = jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-24)
-    return x * jax.lax.rsqrt(squares) * jax.lax.broadcast_to_rank(gamma * len(gamma) ** 0.5, x.ndim)
+    return jax.lax.rsqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-24))
+
+
+def scaled(x: jax.Array, inverse: jax.Array, gamma: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) * inverse * jax.lax.broadcast_to_rank(gamma * len(gamma) ** 0.5, x.ndim)
 
 
 class Norm(nnx.Module):
@@ -79,9 +86,9 @@ class CausalConv(nnx.Module):
 def _convolve(x: jax.Array, kernel: jax.Array, axes: str) -> jax.Array:
     padding = [(0, 0) if axis == "T" else (1, 1) for axis in axes]
     layouts = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    return jax.lax.conv_general_dilated(
-        x, kernel, [1] * len(axes), padding, dimension_numbers=layouts, preferred_element_type=jnp.float32
-    )
+    # Asked for a float32 result, XLA would widen the operands on a GPU.
+    y = jax.lax.conv_general_dilated(x, kernel, [1] * len(axes), padding, dimension_numbers=layouts)
+    return y.astype(jnp.float32)
 
 
 class TimeConv(nnx.Module):
@@ -190,6 +197,9 @@ class DownLevel(nnx.Module):
         y = x
         for layer in filter(None, (*self.block, self.resample)):
             y = layer(y, history)
+        return self.with_shortcut(y, x, history)
+
+    def with_shortcut(self, y: jax.Array, x: jax.Array, history: History) -> jax.Array:
         if not self.has_shortcut:
             return y
         if self.in_time and history.is_first:
@@ -244,9 +254,12 @@ class Encoder(nnx.Module):
         self.conv_out = CausalConv(shape.widths[-1], 2 * shape.embed_dim, rngs=rngs)
         self.quant_conv = Conv(2 * shape.embed_dim, 2 * shape.embed_dim, 1, rngs=rngs)
 
+    def packed(self, x: jax.Array) -> jax.Array:
+        """Unlike the shortcuts' boxes, a patch is packed as (channel, column, row)."""
+        return x if self.patch == 1 else _fold(x.swapaxes(2, 3), 1, self.patch).swapaxes(2, 3)
+
     def __call__(self, x: jax.Array, history: History) -> jax.Array:
-        if self.patch > 1:  # Unlike the shortcuts' boxes, a patch is packed as (channel, column, row).
-            x = _fold(x.swapaxes(2, 3), 1, self.patch).swapaxes(2, 3)
+        x = self.packed(x)
         for layer in (self.conv_in, *self.down, self.mid):
             x = layer(x, history)
         return each_frame(self.quant_conv, self.conv_out(x, history, self.norm_out))

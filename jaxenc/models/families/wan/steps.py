@@ -6,7 +6,7 @@ import jax
 from jax.tree_util import Partial
 
 from jaxenc.models.backend import Precision
-from jaxenc.models.families.wan import cpu_layers
+from jaxenc.models.families.wan import cpu_layers, tpu_network
 from jaxenc.models.families.wan.autoencoder import Autoencoder, History
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_products
 
@@ -38,6 +38,8 @@ def _chunks(model: Autoencoder, part: str, precision: Precision, platform: str, 
         network = cpu_layers.tuned(network, model.architecture, clips=clips, bfloat16=bfloat16)
     elif bfloat16:
         network = narrowed(network, _KEPT_WIDE)
+    if (platform, part) == ("tpu", "encoder"):
+        network = Partial(tpu_network.encode, network)
     return with_products(Partial(_advance, network), bfloat16=bfloat16)
 
 
