@@ -16,12 +16,13 @@ from jaxenc.models.encoder import CutSample, Encoder, ItemType, Picture
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.options import option, required
 from jaxenc.pipeline.chunks import StepKey
+from jaxenc.tpu.program import collectives, estimated_cycles
 from jaxenc.transforms.geometry import Geometry
 from jaxenc.transforms.video import Clips
+from jaxenc.wording import counted
 
 # A type's prefix -> the generation's name in a topology, the type's count for each chip, and the axes.
 _GENERATIONS = {"v4": ("v4", 2, 3), "v5litepod": ("v5e", 1, 2), "v5p": ("v5p", 2, 3), "v6e": ("v6e", 1, 2)}
-_COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
 _MOST_BUCKETS = 4
 _LONG_TEXT = "a long caption " * 1000
 
@@ -86,7 +87,7 @@ class CompileSettings:
 def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -> str:
     """The report. Call it before JAX starts a backend, since it keeps the process off any real TPU."""
     accelerator_type, topology = settings.named_slice()
-    devices = _describe_slice(accelerator_type, topology)
+    devices = describe_slice(accelerator_type, topology)
     encoding, encoders = settings.encoding().load(log, text_weights=False)
     keys = [key for key in _steps(settings, encoding, encoders, log) if encoders[key.encoder].runs_on_device]
     if not keys:
@@ -94,6 +95,7 @@ def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -
             f"--model={settings.model} runs nothing on a device, so there is nothing to compile"
         )
     blocks = [{"slice": f"{accelerator_type} ({topology}), {len(devices)} x {devices[0].device_kind}"}]
+    log(f"Compiling {counted(len(keys), 'step')}. On few cores, a full-size model takes many minutes.")
     blocks += (_report(encoders, key, devices) for key in keys)
     return "\n\n".join("\n".join(f"{name:<15}{value}" for name, value in rows.items()) for rows in blocks)
 
@@ -117,7 +119,7 @@ def _steps(
 
 def _report(encoders: Sequence[Encoder], key: StepKey, devices: list[Any]) -> dict[str, str]:
     from jaxenc.models.backend import device_memory
-    from jaxenc.pipeline.step import batch_size_for, reserved_bytes
+    from jaxenc.pipeline.step import batch_size_for, memory_remedy, reserved_bytes
 
     encoder, chip = encoders[key.encoder], devices[0].device_kind
     batch, capacity = batch_size_for(encoders, key, devices[0]), device_memory(devices[0])
@@ -126,22 +128,27 @@ def _report(encoders: Sequence[Encoder], key: StepKey, devices: list[Any]) -> di
         item_bytes = math.prod(key.item.shape) * np.dtype(key.item.dtype).itemsize
         memory = _Memory.of(compiled.memory_analysis(), batch * item_bytes, reserved_bytes(encoders, key))
     if compiled is None or memory.total > (capacity or math.inf):
-        smaller = f"--batch_size={batch // 2}" if batch > 1 else "a lower --resolution"
-        raise RequestError(
-            f"{encoder.name}: a batch of {batch} doesn't fit in a {chip}'s memory; try {smaller}"
-        )
+        raise RequestError(f"a {chip} has too little memory for {memory_remedy(encoder, batch)}")
     program = compiled.as_text()
-    megacycles = estimated_cycles(program) / batch / 1e6
-    return {
+    rows = {
         "encoder": encoder.summary,
         "batch size": f"{batch} a device, each {key.item.dtype} {list(key.item.shape)}",
         **memory.rows(batch, capacity),
-        "estimate": f"{megacycles:.3f} Mcycles each (the compiler's; not a timing)",
+        "estimate": _estimate(program, batch),
         "collectives": ", ".join(collectives(program)) or "none",
     }
+    if not encoder.reads_pictures:  # No flag sets its batch.
+        rows.pop("largest batch", None)
+    return rows
 
 
-def _describe_slice(accelerator_type: str, topology: str) -> list[Any]:
+def _estimate(program: str, batch: int) -> str:
+    if not (cycles := estimated_cycles(program)):
+        return "none that can be read from this compiler's output"
+    return f"{cycles / batch / 1e6:.3f} Mcycles each (the compiler's; not a timing)"
+
+
+def describe_slice(accelerator_type: str, topology: str) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise RequestError(
             "compiling for a TPU needs libtpu, but no TPU: pip install 'jaxenc[tpu]' (Linux only)"
@@ -211,22 +218,3 @@ class _Memory(NamedTuple):
             "memory": f"{total}; there are {capacity / 1e9:.1f}",
             "largest batch": f"about {max(batch, largest)} (in proportion; compile it to be sure)",
         }
-
-
-def estimated_cycles(program: str) -> int:
-    """The sum of the estimates in a compiled module's text, with each loop's body counted every time."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
-
-    def cycles(name: str) -> int:
-        total = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', bodies[name])))
-        for condition, body in re.findall(r" while\(.*condition=%([\w.-]+), body=%([\w.-]+)", bodies[name]):
-            # Every loop here is a scan, which counts from 0 up to its condition's one constant.
-            (trips,) = re.findall(r"s32\[\]\S* constant\((\d+)\)", bodies[condition])
-            total += int(trips) * cycles(body)
-        return total
-
-    return cycles(re.findall(r"^ENTRY %(\S+)", program, re.MULTILINE)[0])
-
-
-def collectives(program: str) -> list[str]:
-    return [name for name in _COLLECTIVES if re.search(rf" {name}(-start)?\(", program)]

@@ -7,7 +7,9 @@ import jax
 import pytest
 
 from jaxenc.errors import RequestError
+from jaxenc.pipeline.step import memory_remedy
 from jaxenc.tpu import compile as compiling
+from jaxenc.tpu import program
 from jaxenc.tpu.compile import CompileSettings
 
 PROGRAM = """HloModule step
@@ -69,8 +71,18 @@ def test_without_libtpu_it_names_the_extra(cli, monkeypatch):
 
 
 def test_a_loop_is_counted_every_time_and_collectives_are_found():
-    assert compiling.estimated_cycles(PROGRAM) == 5700
-    assert compiling.collectives(PROGRAM) == ["all-reduce"]
+    assert program.estimated_cycles(PROGRAM) == 5700
+    assert program.collectives(PROGRAM) == ["all-reduce"]
+
+
+def test_a_loop_of_unknown_length_gives_no_estimate():
+    unknown = PROGRAM.replace("constant(7)", "get-tuple-element(%p), index=1")
+    assert compiling._estimate(unknown, 1).startswith("none ")
+
+
+def test_a_text_step_that_is_too_large_is_not_told_to_change_the_batch_size():
+    text = types.SimpleNamespace(name="t5", reads_pictures=False)
+    assert "--text_length" in memory_remedy(text, 8) and "--batch_size" not in memory_remedy(text, 8)
 
 
 def test_the_largest_batch_is_what_memory_leaves_after_the_weights():
@@ -86,7 +98,7 @@ def test_the_largest_batch_is_what_memory_leaves_after_the_weights():
 
 @pytest.fixture
 def compile_tiny(cli, monkeypatch):
-    monkeypatch.setattr(compiling, "_describe_slice", lambda *_: jax.devices()[:2])
+    monkeypatch.setattr(compiling, "describe_slice", lambda *_: jax.devices()[:2])
     return lambda *flags, exit=0: cli(
         "tpu", "compile", "--model=tiny", "--topology=v5e:1x2", *flags, exit=exit
     )
