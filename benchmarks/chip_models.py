@@ -59,7 +59,7 @@ class SeededModel:
             resolution=self.case.item[-2],
             scale=None,
             shift=None,
-            weights_hash="",
+            weights_hash=repr(self.case),
             autoencoder=self._weights,
         )
         return PictureEncoder(tokenizer, [(self.case.item[-3], self.case.item[-2])])

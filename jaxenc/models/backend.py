@@ -103,7 +103,7 @@ def default_batch_size(
     if device.platform == "cpu":
         # Items go one at a time. A batch only spreads the cost of a call, and the last one's
         # padding is wasted, so it is kept to about a second.
-        return 1 if frames else max(1, min(8, 3 * 2**24 // values))
+        return 1 if frames else max(1, min(8, 3 * 2**23 // values))
     # A TPU lays the batch along the 8 rows of its registers, so that fewer stills waste them. Its
     # estimate for f16 is least at 32.
     wanted = min(256, max(8 if device.platform == "tpu" and not frames else 1, 3 * 2**28 // values))

@@ -13,6 +13,7 @@ from jaxenc.errors import UnitError
 from jaxenc.machine import host_memory
 from jaxenc.models.backend import compiler_options
 from jaxenc.models.encoder import Encoder, ItemType, Step
+from jaxenc.models.programs import compiled_once
 from jaxenc.pipeline.batching import Result
 from jaxenc.pipeline.chunks import StepKey
 from jaxenc.wording import counted
@@ -31,7 +32,7 @@ def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), step.params)
     items = jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype, sharding=by_item)
     options = compiler_options(devices[0], item.shape)
-    return jax.jit(sharded_step(step, mesh), compiler_options=options).lower(params, items).compile()
+    return compiled_once(sharded_step(step, mesh), step.description, (params, items), devices, options)
 
 
 def reserved_bytes(encoders: Sequence[Encoder], key: StepKey) -> int:
@@ -58,6 +59,11 @@ class Devices:
     def __init__(self, encoders: Sequence[Encoder], *, pod: bool = False) -> None:
         self._encoders, self._pod = encoders, pod
         self._placed: dict[tuple[int, int], tuple[Any, jax.Array]] = {}
+
+    def size(self, key: StepKey) -> int:
+        """The items in this host's batch."""
+        devices = jax.local_devices() if self._pod else _local_devices(self._encoders[key.encoder], key.item)
+        return batch_size_for(self._encoders, key, devices[0]) * len(devices)
 
     def step(self, key: StepKey) -> "MeshStep":
         encoder = self._encoders[key.encoder]

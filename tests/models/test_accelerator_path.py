@@ -69,7 +69,7 @@ def chip(platform, gigabytes):
 @pytest.mark.parametrize(
     ("architecture", "side", "precision", "device", "batch"),
     [
-        (F16, 256, "exact", chip("cpu", 0), 2),
+        (F16, 256, "exact", chip("cpu", 0), 1),
         (F16, 32, "exact", chip("cpu", 0), 8),
         (SD_VAE, 1024, "exact", chip("cpu", 0), 1),
         (F16, 256, "fast", chip("tpu", 16), 32),
