@@ -12,6 +12,7 @@ from text_models import CAPTIONS, write_case
 from jaxenc import load_tokenizer
 from jaxenc.models import fused_attention, layers, steps
 from jaxenc.models.encoder import ItemType
+from jaxenc.models.families import text_layers
 from jaxenc.models.text.encoder import load_text_encoder
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.pipeline.step import sharded_step
@@ -65,7 +66,9 @@ def test_narrow_convolutions_ask_for_a_narrow_result(family, frames, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["wan", "clip"])
-def test_fused_attention_keeps_the_mask_and_the_bias(case, pretend_gpu, tmp_path):
+def test_fused_attention_keeps_the_mask_and_the_bias(case, pretend_gpu, monkeypatch, tmp_path):
+    cast = text_layers.with_matrices_as  # A CPU can't multiply bfloat16 in the fused result's layout.
+    monkeypatch.setattr(text_layers, "with_matrices_as", lambda module, _: cast(module, np.float32))
     captions = CAPTIONS[:2]
     plain = embed_captions(text_encoder(case, tmp_path), captions, "gpu")
     calls = pretend_gpu(lambda result: result)
