@@ -41,7 +41,7 @@ def test_the_readme_runs_and_so_do_the_other_pages_snippets(cli, tmp_path):
             assert program in ("python3", ".", "pip", "pytest")
     for picture in ("reconstructions.png", "preview.png", "samples.png"):
         assert min(Image.open(picture).size) >= 128
-    assert (tmp_path / "table/part-00000.parquet").exists()
+    assert (tmp_path / "hub/README.md").exists() and (tmp_path / "report.html").exists()
     for page in PAGES:
         exec("\n".join(blocks(page, "python")), {})
 
