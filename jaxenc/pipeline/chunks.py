@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,6 +106,7 @@ class _Stack:
 class _Gathered:
     def __init__(self, start: UnitStart) -> None:
         self.start = start
+        self._last_parts: tuple[Any, ...] = ()
         self._reset()
 
     def _reset(self) -> None:
@@ -142,7 +143,12 @@ class _Gathered:
                 self._images += images or len(items)
         self._images += not slots or slots[0].key.encoder > 0
         self._record_bytes += len(record.data) + len(record.tail)
-        self._samples.append((record._replace(tasks=()), slots))
+        # Equal parts become one object, which is pickled once, and which the writer looks into once.
+        parts = (record.signature, record.specs, slots)
+        if parts != self._last_parts:
+            self._last_parts = parts
+        signature, specs, slots = self._last_parts
+        self._samples.append((Record(record.key, record.data, signature, (), specs, *record[5:]), slots))
 
     def take(self, end: UnitEnd | None = None) -> Chunk:
         items = {stack.key: stack.array[: stack.filled] for stack in self._stacks.values()}

@@ -16,7 +16,7 @@ from jaxenc.format.notes import Note
 from jaxenc.format.specs import Spec, stored_bytes
 from jaxenc.models.encoder import Task
 from jaxenc.pipeline.batching import Batcher, Encoded
-from jaxenc.pipeline.chunks import Skip, chunk_of
+from jaxenc.pipeline.chunks import Skip, Slot, chunk_of
 from jaxenc.pipeline.record import Record
 from jaxenc.storage import locations
 from jaxenc.storage.scratch import Scratch
@@ -26,37 +26,47 @@ _KINDS_OF_REASON = 1000
 _PARTICULARS = re.compile(r"b?['\"].*|\S+\.\w{2,4}\b|\d+x\d+")  # Quotations, file names and sizes.
 
 
-def completed(
-    encoded: Encoded, overflow_reasons: Sequence[str]
-) -> Iterator[tuple[Record, list[tuple[str, Spec, memoryview]]] | Skip]:
-    """Each record with the bytes of its encoders' outputs, or a skip."""
+def completed(encoded: Encoded, overflow_reasons: Sequence[str]) -> Iterator[tuple[Record, list[Any]] | Skip]:
+    """Each record with its encoders' outputs, or a skip. Each output is a protobuf prefix, then its bytes."""
     chunk, results = encoded
     rows = {
         key: [(np.ascontiguousarray(out).data.cast("B"), out[0].nbytes) for out in result.outputs]
         for key, result in results.items()
     }
     suspect = {key: r.finite for key, r in results.items() if r.finite is not None and not r.finite.all()}
-    taken = dict.fromkeys(results, 0)
+    taken, last, places = {key: [0] for key in results}, None, list[Any]()
     for sample in chunk.samples:
         if isinstance(sample, Skip):
             yield sample
             continue
-        (record, slots), fields, failure = sample, [], None
-        for key, count, outputs in slots:
-            at = taken[key]
-            taken[key] = at + count
-            if suspect and key in suspect and not suspect[key][at : at + count].all():
+        (record, slots), pieces, failure = sample, [], None
+        if slots is not last:  # Most records share theirs with the one before.
+            last, places = (
+                slots,
+                [(s, taken[s.key], suspect.get(s.key), _fields(s, rows[s.key])) for s in slots],
+            )
+        for (key, count, _), position, finite, fields in places:
+            at = position[0]
+            position[0] = at + count
+            if finite is not None and not finite[at : at + count].all():
                 failure = overflow_reasons[key.encoder]
-            for (name, spec), (data, each) in zip(outputs, rows[key], strict=True):
-                size = stored_bytes(spec)
-                if size > count * each:
-                    raise AssertionError(f"{name} was to have {size} bytes, and its step gave {count * each}")
+            for prefix, size, data, each in fields:
                 if size == count * each or count == 1:
-                    fields.append((name, spec, data[at * each : at * each + size]))
+                    pieces += (prefix, data[at * each : at * each + size])
                 else:  # Each item's result ends in padding.
                     kept = (data[row * each : row * each + size // count] for row in range(at, at + count))
-                    fields.append((name, spec, memoryview(b"".join(kept))))
-        yield Skip(record.key, failure) if failure else (record, fields)
+                    pieces += (prefix, b"".join(kept))
+        yield Skip(record.key, failure) if failure else (record, pieces)
+
+
+def _fields(slot: Slot, rows: list[tuple[memoryview, int]]) -> list[tuple[bytes, int, memoryview, int]]:
+    """For each output: its prefix and size, all the items' results, and the size of one item's."""
+    fields = []
+    for (name, spec), (data, each) in zip(slot.outputs, rows, strict=True):
+        if (size := stored_bytes(spec)) > slot.count * each:
+            raise AssertionError(f"{name} was to have {size} bytes, and its step gave {slot.count * each}")
+        fields.append((records.tensor_prefix(name, size), size, data, each))
+    return fields
 
 
 def encode_alone(
@@ -67,7 +77,8 @@ def encode_alone(
     (result,) = completed(encoded, overflow_reasons)
     if isinstance(result, Skip):
         raise UnitError(f"can't compute {tasks[0][1].outputs[0][0]} for an empty input: {result.reason}")
-    return {name: np.frombuffer(data, spec.dtype).reshape(spec.shape) for name, spec, data in result[1]}
+    outputs = zip((output for _, task in tasks for output in task.outputs), result[1][1::2], strict=True)
+    return {name: np.frombuffer(data, spec.dtype).reshape(spec.shape) for (name, spec), data in outputs}
 
 
 class OpenShard:
@@ -80,7 +91,8 @@ class OpenShard:
         self.first_loss = ""
         self.files: int | None = None
         """The sum of its records' `files_stamp`s."""
-        self._signatures: collections.Counter[records.Signature] = collections.Counter()
+        self._signatures: dict[records.Signature, list[int]] = {}
+        """Each with its count of records."""
         self._specs: dict[str, Spec] = {}
         self._index, self._digests = index.Builder(), digests.Builder()
         self._last_key: str | None = None
@@ -93,22 +105,21 @@ class OpenShard:
         return len(self._index)
 
     def add(self, encoded: Encoded, overflow_reasons: Sequence[str]) -> None:
-        skips = []
+        skips, signature, alike = [], None, [0]
         for sample in completed(encoded, overflow_reasons):
             if isinstance(sample, Skip):
                 skips.append(sample)
                 if sample.key == self._last_key:
                     self._digests.continue_last()
                 continue
-            record, fields = sample
-            pieces: list[bytes | memoryview] = [record.data]
-            for name, _, data in fields:
-                pieces += (records.tensor_prefix(name, len(data)), data)
+            record, outputs = sample
             if record.is_further and record.key == self._last_key:
                 self._digests.continue_last()
-            self._write([*pieces, record.tail], record)
-            self._signatures[record.signature] += 1
-            self._specs.update(record.specs)
+            self._write(record, outputs)
+            if record.signature is not signature:  # Most records share theirs with the one before.
+                signature, alike = record.signature, self._signatures.setdefault(record.signature, [0])
+                self._specs.update(record.specs)
+            alike[0] += 1
             self._index.add(record.key, record.bucket)
             self.further += record.is_further
             if record.files_stamp is not None and not record.is_further:
@@ -121,10 +132,10 @@ class OpenShard:
         if skips:
             self._list_skips(skips)
 
-    def _write(self, pieces: list[Any], record: Record) -> None:
-        whole = b"".join(pieces)
-        if isinstance(pieces[0], bytearray):  # A large record, of which ArrayRecord makes one more copy.
-            pieces[0].clear()
+    def _write(self, record: Record, outputs: list[Any]) -> None:
+        whole = b"".join([record.data, *outputs, record.tail])
+        if isinstance(record.data, bytearray):  # A large record, of which ArrayRecord makes one more copy.
+            record.data.clear()
         self._writer.write(whole)
         if record.digest:
             self._digests.add(record.digest, record.form, whole)
@@ -161,7 +172,7 @@ class OpenShard:
 
     def schema(self) -> dict[str, Any]:
         schema = records.Schema()
-        for signature, count in self._signatures.items():
+        for signature, (count,) in self._signatures.items():
             schema.add(signature, count)
         for name, spec in self._specs.items():
             if schema.fields[name]["type"] == "tensor":

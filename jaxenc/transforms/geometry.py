@@ -170,12 +170,19 @@ class Geometry:
         wide, high = self.resized(width, height)
         return max(wide / width, high / height)
 
+    @functools.cached_property
+    def _keeps_its_own_size(self) -> bool:
+        """Whether a picture of just the crop's size is left as it is, as in shards of small pictures."""
+        return self.views == "one" and not self.flip and self.resized(*self.size[::-1]) == self.size[::-1]
+
     def cut(
         self, image: Image.Image, draw: Draw, *, extent: tuple[float, float] | None = None, mask: bool = False
     ) -> list[np.ndarray]:
         """One `[H, W, ...]` array for each view. `extent` is the image's size, if that has a fraction."""
         rows, columns = self.size
         extent = extent or image.size
+        if self._keeps_its_own_size and extent == image.size == (columns, rows):
+            return [np.asarray(image)]
         width, height = self.resized(*extent)
         if width < columns or height < rows:
             raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")

@@ -20,6 +20,7 @@ from jaxenc.transforms.layout import Slot
 
 GEOMETRY_FIELDS = ("original_size", "crop_top_left", "flipped")
 
+_NO_DRAW = Draw(0.0, 0.0, False)
 _STILLS = Note("untimed_stills", "stills, on which --fps, --clips and --clip_times have no effect", False)
 
 
@@ -174,7 +175,8 @@ class Cutter:
     ) -> Cut:
         """The first picture chooses the bucket for all, and `origin` seeds the random crop."""
         seed = self.seed + (reels.number << 64)  # Each of a file's clips has its own draw.
-        draw, geometry = Draw.of(seed, origin or (0, 0)), None
+        is_random = self.geometry.crop == "random" or self.geometry.flip
+        draw, geometry = Draw.of(seed, origin or (0, 0)) if is_random else _NO_DRAW, None
         pictures, masks, bucket, recorded = [], [], 0, {}
         picture_sizes: list[tuple[int, int]] = []
 

@@ -38,7 +38,9 @@ def batcher(steps, *, repeat=False):
 
 @pytest.mark.parametrize("repeat", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_item_comes_back_to_its_chunk_in_order(seed, repeat):
+def test_every_item_comes_back_to_its_chunk_in_order(seed, repeat, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr("jaxenc.pipeline.batching._WORTH_THREADS", 0)
     rng = random.Random(seed)
     steps = {key(width, width % 2): LazyStep(rng.randint(1, 9)) for width in range(1, 2 + seed % 4)}
     chunks = [
