@@ -6,7 +6,7 @@ import functools
 import importlib
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from jaxenc.errors import UnitError, describe
@@ -19,6 +19,7 @@ from jaxenc.job.ledger import JobLedger
 from jaxenc.job.plan import Plan
 from jaxenc.job.progress import Progress
 from jaxenc.job.request import Request
+from jaxenc.pipeline.background_compiler import BackgroundCompiler
 from jaxenc.pipeline.batching import Batcher, CompiledStep
 from jaxenc.pipeline.chunks import Chunk, StepKey
 from jaxenc.pipeline.loader import Loader
@@ -93,7 +94,8 @@ class Worker:
 
         def pipeline() -> None:
             try:
-                self._pipeline(plan, loader, writer, lacks_constants)
+                with self._compiler() as compile:
+                    self._pipeline(plan, loader, writer, compile, lacks_constants)
             except BaseException as error:
                 errors.append(error)
 
@@ -113,19 +115,23 @@ class Worker:
                 thread.join(1.0)
                 writer.close(_PATIENCE)
 
+    @contextlib.contextmanager
+    def _compiler(self) -> Iterator[Callable[[StepKey], CompiledStep]]:
+        from jaxenc.pipeline.step import Devices
+
+        steps = Devices(self._request.encoders, pod=self._is_pod)
+        with contextlib.closing(BackgroundCompiler(steps, self.meter.compiling)) as compiler:
+            yield compiler
+
     def _pipeline(
-        self, plan: Plan, chunks: Iterable[Chunk | None], writer: Writer, lacks_constants: bool
+        self,
+        plan: Plan,
+        chunks: Iterable[Chunk | None],
+        writer: Writer,
+        compile: Callable[[StepKey], CompiledStep],
+        lacks_constants: bool,
     ) -> None:
         request, meter = self._request, self.meter
-        if request.uses_devices:
-            from jaxenc.pipeline.step import Devices
-
-            steps = Devices(request.encoders, pod=self._is_pod)
-
-        def compile(key: StepKey) -> CompiledStep:
-            with meter.compiling():
-                return steps.step(key)
-
         batcher = Batcher(request.encoders, compile, self._cluster if self._is_pod else None)
         if meter.units and not self.old and not plan.job.is_rewrite:  # Those may need no model at all.
             batcher.warm_up()

@@ -141,6 +141,9 @@ class Batcher:
 
     def _add(self, chunk: Chunk) -> None:
         pieces, weight = [], chunk.record_bytes + _CHUNK_OVERHEAD
+        for key in chunk.items:  # So that its later shapes are compiled while the first is encoded.
+            if self._encoders[key.encoder].runs_on_device:
+                self._queue(key)
         for key, items in chunk.items.items():
             encoder = self._encoders[key.encoder]
             if not encoder.runs_on_device:
