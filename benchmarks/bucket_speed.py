@@ -1,8 +1,9 @@
-"""--buckets=auto beside the square job: pixels a second once compiled, and memory with a rare bucket.
+"""--buckets=auto beside the square job: pixels a second, and memory with a rare bucket.
 
     python benchmarks/bucket_speed.py --photos=FOLDER [--model=tiny] [--resolution=512] [--rows speed memory]
 
-FOLDER holds full-size JPEG photographs, which are repeated. The sides take turns.
+FOLDER holds full-size JPEG photographs, which are repeated. The sides take turns. The clock stands still
+while a job waits for the compiler, but not while that works beside it.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def run(arguments: list[str], results: Any) -> None:
 
 
 def encode(work: Path, *arguments: str) -> tuple[float, int, list[dict[str, Any]]]:
-    """In a new process: the seconds less compiling, the peak bytes, and the buckets that were used."""
+    """In a new process: the seconds less the wait for the compiler, the peak bytes, and the buckets that were used."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(dir=work) as output:
         results = context.SimpleQueue()

@@ -107,7 +107,8 @@ def deep():
 
 @pytest.mark.parametrize(("part", "shape"), [("encode", (1, 48, 80, 3)), ("decode", (1, 3, 5, 4))])
 @pytest.mark.slow
-def test_the_whole_network_agrees_with_the_native_one(deep, part, shape):
+def test_the_whole_network_agrees_with_the_native_one(deep, part, shape, monkeypatch):
+    monkeypatch.setattr(network, "_WIDE", 16 * 16)
     x, prepare = normal(*shape), getattr(network, part + "r")
     want = jax.jit(lambda model, x: getattr(model, part)(x))(deep, x)
     exact, fast = (jax.jit(lambda f, x: f(x))(prepare(deep, bfloat16=b), x) for b in (False, True))

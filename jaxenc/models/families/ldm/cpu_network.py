@@ -28,6 +28,9 @@ from jaxenc.models.families.ldm.autoencoder import (
 )
 from jaxenc.models.layers import Conv
 
+_WIDE = 256 * 256
+"""Inputs times outputs. Repacking weights this wide takes a good part of the time of multiplying by them."""
+
 
 def pays_off(architecture: Architecture) -> bool:
     """A narrow model has few products to save, and would spend the gain on compiling."""
@@ -121,9 +124,8 @@ def _stacked(alike: list[Any]) -> Any:
 
 
 def _filter(weights: Affine, algorithm: winograd.Algorithm, *, bfloat16: bool) -> Filter:
-    """Repacking wide weights would take nearly as long as multiplying by them."""
     inputs, outputs = weights[0].shape[2:]
-    return Filter.of(*weights, algorithm, bfloat16=bfloat16, on_left=inputs * outputs >= 256 * 256)
+    return Filter.of(*weights, algorithm, bfloat16=bfloat16, on_left=inputs * outputs >= _WIDE)
 
 
 def _algorithm(stride: int) -> winograd.Algorithm:
