@@ -49,7 +49,7 @@ def run(arguments: list[str], results: Any) -> None:
 
 
 def encode(work: Path, *arguments: str) -> tuple[float, int, list[dict[str, Any]]]:
-    """In a new process: the seconds less the wait for the compiler, the peak bytes, and the buckets that were used."""
+    """In a new process: the seconds on its clock, the peak bytes, and the buckets that were used."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(dir=work) as output:
         results = context.SimpleQueue()
