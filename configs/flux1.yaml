@@ -3,7 +3,7 @@
 #
 #   jaxenc encode --config=configs/flux1.yaml --input=photos
 #
-# On a v5e, the default batch doesn't fit beside the text models. This checks a slice before you rent it:
+# Every chip holds all three models, which take 10 GB. This checks a slice before you rent it:
 #
 #   jaxenc tpu compile --model=black-forest-labs/FLUX.1-dev --text_model=black-forest-labs/FLUX.1-dev --resolution=1024 --accelerator_type=v5litepod-8
 

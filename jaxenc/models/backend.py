@@ -66,13 +66,13 @@ def resolve_precision(precision: str) -> Precision:
     raise RequestError(f"The precision is {precision!r}; choose auto, exact or fast.")
 
 
-def compiler_options(device: Any, item_shape: tuple[int, ...]) -> dict[str, Any]:
+def compiler_options(device: Any, batch_shape: tuple[int, ...]) -> dict[str, Any]:
     """What to give `jax.jit` as `compiler_options` for a step that runs on this `jax.Device`."""
-    is_still = len(item_shape) == 3
-    if device.device_kind == "TPU v5 lite" and is_still:
+    is_many_stills = len(batch_shape) == 4 and batch_shape[0] >= 8
+    if device.device_kind == "TPU v5 lite" and is_many_stills:
         # A v5e has 128 MB of vector memory, and by default lets one operation use 16. With 32 the
         # convolutions take larger windows, and the compiler's estimate for f16 falls by 5%. It unrolls
-        # each window, so compiling takes twice as long, which is too long for a clip's 3-D convolutions.
+        # each window, so compiling takes twice as long, which is too long for the tiles of large items.
         return {"xla_tpu_scoped_vmem_limit_kib": 32 * 1024}
     return {}
 

@@ -31,7 +31,7 @@ def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[
     everywhere, by_item = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), step.params)
     items = jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype, sharding=by_item)
-    options = compiler_options(devices[0], item.shape)
+    options = compiler_options(devices[0], (batch_size, *item.shape))
     return compiled_once(sharded_step(step, mesh), step.description, (params, items), devices, options)
 
 

@@ -1,6 +1,9 @@
-"""`jaxenc tpu compile`, with the CPU's devices standing for a slice. libtpu itself is never loaded."""
+"""`jaxenc tpu compile`, with the CPU's devices standing for a slice. Only the last test loads libtpu."""
 
 import importlib.util
+import re
+import subprocess
+import sys
 import types
 
 import jax
@@ -122,3 +125,15 @@ def test_what_cannot_be_compiled_is_explained(compile_tiny, monkeypatch):
     assert "nothing to compile" in compile_tiny("--model=pixels", exit=2).err
     monkeypatch.setattr(compiling, "_compile", lambda *_: None)
     assert "try --batch_size=3" in compile_tiny("--batch_size=6", exit=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
+def test_the_real_compiler_gives_an_estimate_and_the_chips_memory():
+    """In a process of its own, which the command keeps off any TPU and any metadata server."""
+    flags = ["--model=tiny", "--resolution=8", "--batch_size=8", "--accelerator_type=v5litepod-4"]
+    command = [sys.executable, "-m", "jaxenc", "tpu", "compile", *flags]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "4 x TPU v5 lite" in report and report.split()[-2:] == ["collectives", "none"]
+    assert 0 < float(re.search(r"estimate +([\d.]+) Mcycles", report)[1]) < 1
+    assert 15 < float(re.search(r"there are ([\d.]+)", report)[1]) < 18
