@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import jax
 import pytest
@@ -76,6 +77,13 @@ def test_without_libtpu_it_names_the_extra(cli, monkeypatch):
 def test_a_loop_is_counted_every_time_and_collectives_are_found():
     assert program.estimated_cycles(PROGRAM) == 5700
     assert program.collectives(PROGRAM) == ["all-reduce"]
+
+
+def test_the_real_compilers_nested_loops_are_counted():
+    """Lines of what libtpu 0.0.42 made of Wan: a frame and 20 chunks, each with 10 blocks of queries."""
+    excerpt = (Path(__file__).parent / "data" / "wan_v5e_excerpt.txt").read_text()
+    assert program.estimated_cycles(excerpt) == 7398 + 10 * 75777 + 20 * (57393 + 10 * 75777)
+    assert program.collectives(excerpt) == []
 
 
 def test_a_loop_of_unknown_length_gives_no_estimate():
