@@ -9,6 +9,7 @@ a job of one picture takes, with warm caches, less the time in which it encodes 
 """
 
 import argparse
+import functools
 import io
 import json
 import os
@@ -23,7 +24,9 @@ import numpy as np
 from PIL import Image
 
 from jaxenc.format import digests
-from jaxenc.storage.store import checksum
+from jaxenc.pipeline.reuse import lookup
+from jaxenc.sources.tables import disk_index
+from jaxenc.storage.store import Store, checksum
 
 _REAL, _SHARD = 20_000, 10_000
 
@@ -104,14 +107,16 @@ def measure_memory(work: Path, flags: argparse.Namespace) -> None:
                 )
                 (work / "old" / shard["digests"]).write_bytes(file.getvalue())
         (work / "old/manifest.json").write_text(json.dumps(manifest | {"shards": listed}))
-        first, peak, made = encode(work, "in.tar", f"new{records}", *small, "--reuse=old")
+        _, peak, made = encode(work, "in.tar", f"new{records}", *small, "--reuse=old")
         assert made["reused"] == _REAL
-        again = encode(work, "in.tar", f"again{records}", *small, "--reuse=old")[0]
         table = max(path.stat().st_size for path in (work / "cache").rglob("*.sqlite"))
         rows.append(
-            f"{records:,} old records: peak {peak:.0f} MB; {first:.1f} s, and {again:.1f} s with its table "
-            f"built; the table takes {table / records:.0f} bytes a record"
+            f"{records:,} records: peak {peak:.0f} MB; each takes {table / records:.0f} bytes in the table"
         )
+        listed_digests = (digests.read_digests(Store(work / "old"), shard) for shard in listed)
+        start = time.process_time()
+        disk_index.temporary(functools.partial(lookup.build, shards=listed_digests, records=records))
+        rows[-1] += f", and {1e6 * (time.process_time() - start) / records:.2f} CPU microseconds to build"
     each = (work / "old" / real[0]["digests"]).stat().st_size / _SHARD
     print(f"without --reuse: peak {fresh:.0f} MB; digests take {each:.0f} bytes a record", *rows, sep="\n")
 
