@@ -4,6 +4,7 @@
 `input/` converted. `answers.npz` has each model's codes. Sample 1 is no picture, and 6 is filtered.
 
 `format_2` holds a job with buckets and the seeded text model `t5/`, finished and half done, and its records.
+`with_digests` there is the same job with the digests that `--reuse` goes by.
 """
 
 import shutil
@@ -86,3 +87,11 @@ def test_format_2_opens_and_resumes(cli, tmp_path, folder, to_do):
             np.testing.assert_array_equal(value, answers[name])
     batches = jaxenc.training_batches(dataset, 2, epochs=1)
     assert sorted(batch["image_codes"].shape[1:3] for batch in batches) == [(8, 24), (16, 16), (24, 8)]
+
+
+def test_stored_digests_still_match_their_pictures_and_captions(cli, status, tmp_path, computed):
+    shutil.copytree(ROOT / "tests/stored/format_2", tmp_path, dirs_exist_ok=True)
+    cli("encode", "--config=job.yaml", "--output=new", "--reuse=with_digests")
+    old = jaxenc.open_dataset("with_digests")
+    assert status("new")["reused_fields"] == {"image_codes": len(old), "caption_embedding": len(old)}
+    assert (shard_bytes("new"), computed.compiled) == (shard_bytes("with_digests"), [])

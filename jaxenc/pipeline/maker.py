@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jaxenc.errors import SampleError, StorageError
 from jaxenc.format import digests
 from jaxenc.format.notes import Note
 from jaxenc.models.encoder import CutSample, Picture, Task
-from jaxenc.pipeline.record import Outputs, Record, renamed, source_name
+from jaxenc.pipeline.record import Finish, Outputs, Record, renamed, source_name
 from jaxenc.pipeline.reuse import content
 from jaxenc.pipeline.reuse.content import Content
 from jaxenc.pipeline.reuse.copies import OldRecord, Reuse, Signatures
@@ -24,39 +24,6 @@ from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.layout import Layout, Roles
 from jaxenc.transforms.pictures import Cut, Cutter, Reels
 from jaxenc.transforms.video import Timing
-
-Finish = Callable[[], Record] | None
-"""What finishes a record once it is cut. None stands for one that is filtered."""
-
-
-class Maker(Protocol):
-    """What the loader needs to turn samples into records. It raises SampleError to skip a sample."""
-
-    @property
-    def downloads(self) -> Downloads: ...
-
-    @property
-    def retries(self) -> int: ...
-
-    @property
-    def may_filter(self) -> bool: ...
-
-    def may_be_wanted(self, sample: Sample) -> bool:
-        """The filter, as far as it can be applied before anything is fetched."""
-
-    def to_prefetch(self, sample: Sample) -> list[fetch.Reference]: ...
-
-    def fetch(self, sample: Sample) -> None:
-        """Reads what the sample's paths lead to. What is remote has been fetched ahead."""
-
-    def cut_bytes(self, sample: Sample) -> tuple[int, bool]:
-        """The memory that it takes once it is cut, and whether it may be a clip."""
-
-    def decoding_bytes(self, sample: Sample) -> int:
-        """The memory that its largest picture takes while it is decoded."""
-
-    def cut(self, sample: Sample) -> Iterator[Finish]:
-        """Decodes and cuts, once for each record that the sample gives."""
 
 
 class _Source(NamedTuple):

@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from jaxenc.errors import CallerError, GoneForGood, SampleError, describe
 from jaxenc.pipeline.chunks import CHUNK_BYTES, Fault, Outcome, Skip
-from jaxenc.pipeline.maker import Maker
 from jaxenc.pipeline.read import UnitEnd, UnitStart
-from jaxenc.pipeline.record import Record
+from jaxenc.pipeline.record import Finish, Record
 from jaxenc.sources.sample import Sample
 from jaxenc.threads import ordered_flat_map
+from jaxenc.transforms import fetch
+from jaxenc.transforms.download import Downloads
 from jaxenc.transforms.prefetch import prefetched
 
 Element = UnitStart | Sample | Outcome | UnitEnd
@@ -21,6 +22,36 @@ Element = UnitStart | Sample | Outcome | UnitEnd
 _GROUP_SAMPLES = 16
 _GROUP_BYTES = 1 << 20
 _LARGE_SAMPLE, _LARGE_PICTURE = 64 << 20, 400 << 20  # In bytes. These are prepared alone.
+
+
+class Maker(Protocol):
+    """What the loader needs to turn samples into records. It raises SampleError to skip a sample."""
+
+    @property
+    def downloads(self) -> Downloads: ...
+
+    @property
+    def retries(self) -> int: ...
+
+    @property
+    def may_filter(self) -> bool: ...
+
+    def may_be_wanted(self, sample: Sample) -> bool:
+        """The filter, as far as it can be applied before anything is fetched."""
+
+    def to_prefetch(self, sample: Sample) -> list[fetch.Reference]: ...
+
+    def fetch(self, sample: Sample) -> None:
+        """Reads what the sample's paths lead to. What is remote has been fetched ahead."""
+
+    def cut_bytes(self, sample: Sample) -> tuple[int, bool]:
+        """The memory that it takes once it is cut, and whether it may be a clip."""
+
+    def decoding_bytes(self, sample: Sample) -> int:
+        """The memory that its largest picture takes while it is decoded."""
+
+    def cut(self, sample: Sample) -> Iterator[Finish]:
+        """Decodes and cuts, once for each record that the sample gives."""
 
 
 def filter_samples(stream: Iterable[Element], maker: Maker) -> Iterator[Element]:

@@ -1,6 +1,6 @@
 """A record on its way from the loader to the writer, and how one is put together from its parts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,10 @@ class Record(NamedTuple):
     files_stamp: int | None = None
     is_further: bool = False
     """Whether its sample has given a record before, as a file of several clips does."""
+
+
+Finish = Callable[[], Record] | None
+"""What finishes a record once it is cut. None stands for one that is filtered."""
 
 
 class Outputs:

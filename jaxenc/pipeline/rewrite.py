@@ -12,8 +12,7 @@ from jaxenc.errors import SampleError, UnitError
 from jaxenc.format import digests, records
 from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
 from jaxenc.models.encoder import CutSample, Task
-from jaxenc.pipeline.maker import Finish
-from jaxenc.pipeline.record import Outputs, Record, renamed, source_name
+from jaxenc.pipeline.record import Finish, Outputs, Record, renamed, source_name
 from jaxenc.pipeline.reuse import content
 from jaxenc.sources import encoded
 from jaxenc.sources.sample import Sample

@@ -9,9 +9,8 @@ import grain
 from jaxenc.format.records import import_protobuf
 from jaxenc.pipeline.batching import Batcher
 from jaxenc.pipeline.chunks import Chunk, in_chunks
-from jaxenc.pipeline.maker import Maker
 from jaxenc.pipeline.meter import Meter
-from jaxenc.pipeline.prepare import fetch_remote, filter_samples, make_records
+from jaxenc.pipeline.prepare import Maker, fetch_remote, filter_samples, make_records
 from jaxenc.pipeline.read import Reader
 from jaxenc.pipeline.reuse.release_1 import Release1
 from jaxenc.pipeline.stage import Stage

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import soak
-from making import write_shards
+from making import shard_bytes, write_shards
 
 import jaxenc
 
@@ -34,6 +34,19 @@ def test_a_pod_with_buckets_is_killed_and_resumed(clean, tmp_path):
     assert soak.exit_codes([soak.start([*job, f"--output={tmp_path}/clean"], tmp_path / "log")]) == [0]
     assert soak.play_round(job, tmp_path / "out", "pod", random.Random(0))
     assert soak.published(tmp_path / "out") == soak.published(tmp_path / "clean")
+
+
+@pytest.mark.slow
+def test_a_pod_that_reuses_part_of_a_dataset_is_killed_and_resumed(clean, tmp_path):
+    """Only some hosts have anything to compute, and the others must keep in step with them."""
+    job, wanted = clean
+    first = soak.start([*job, "--limit=30", f"--output={tmp_path}/old"], tmp_path / "log")
+    assert soak.exit_codes([first]) == [0]
+    soak.play_round([*job, f"--reuse={tmp_path}/old"], tmp_path / "out", "pod", random.Random(0))
+    assert shard_bytes(tmp_path / "out") == shard_bytes(wanted)
+    assert jaxenc.open_dataset(tmp_path / "out").manifest["reused"] == len(
+        jaxenc.open_dataset(tmp_path / "old")
+    )
 
 
 def test_one_and_four_devices_give_the_same_records(clean, tmp_path):

@@ -73,6 +73,22 @@ def test_folders_and_tables_in_a_bucket(emulator, bucket, encode):
     assert column(encode(f"{bucket}/d/x.csv"), "n") == [5]
 
 
+def test_reuse_and_rewrite_in_a_bucket(emulator, bucket, pixels, cli, status):
+    pixels(write_shards(2, 2), f"--output={bucket}/old")
+    emulator.rm_file(f"{bucket}/old/jaxenc-train.array_record-00001-of-00002")
+    pixels(write_shards(3, 2), f"--output={bucket}/new", f"--reuse={bucket}/old")
+    assert status(f"{bucket}/new")["reused"] == 2
+    cli(
+        "rewrite",
+        f"--input={bucket}/new",
+        f"--output={bucket}/less",
+        "--where=key != '0000'",
+        "--shard_size=4",
+    )
+    pixels("s-*.tar")
+    assert_same_records(jaxenc.open_dataset(f"{bucket}/less"), jaxenc.open_dataset("out")[1:])
+
+
 FORKING = """
 import os, signal, sys
 import jaxenc
