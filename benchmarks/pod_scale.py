@@ -118,6 +118,7 @@ def pretend_done(output: Path, inputs: Path, shares: Iterable[tuple[range, int]]
         for unit in sorted(set(span[:count]) - progress.finished.keys()):
             made_up = {"input": plan.inputs[unit][0], "read": 10_000, "written": 10_000, "bytes": 0}
             made_up |= {"index": f"index/{unit:06d}-00000000.npy", "index_bytes": 0}
+            made_up |= {"digests": f"digests/{unit:06d}-00000000.npz", "digests_bytes": 0}
             receipt = real._replace(unit=unit, stamp=stamps[unit], xxh128=os.urandom(16).hex(), **made_up)
             path = output / receipts.receipt_name(unit)
             path.parent.mkdir(exist_ok=True)

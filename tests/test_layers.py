@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 
 from making import ROOT
 
@@ -26,3 +28,15 @@ def test_imports_point_up_the_architectures_list_only():
                 if parts[:1] == ["jaxenc"] and set(parts[1:2]) & set(ORDER[rank + 1 :]):
                     upward.add((str(path.relative_to(ROOT)), node.module))
     assert upward == set()
+
+
+def test_status_and_the_reader_import_neither_jax_nor_grain():
+    """Those take seconds, which `status` would spend on every call."""
+    code = """if True:
+        import sys, jaxenc
+        from jaxenc.cli.main import main
+        assert main(["status", "--input=tests/stored/format_2/finished"]) == 0
+        assert len(jaxenc.open_dataset("tests/stored/format_2/finished"))
+        assert not {"jax", "grain"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -15,9 +15,8 @@ from jaxenc.job.claim import require_claim
 from jaxenc.job.constants import FOLDER as CONSTANTS
 from jaxenc.job.constants import Listing
 from jaxenc.job.plan import Plan
-from jaxenc.job.progress import Progress, totals
+from jaxenc.job.progress import Progress, is_unusable, totals
 from jaxenc.job.receipts import Receipt
-from jaxenc.job.resume import is_unusable
 from jaxenc.storage.store import Store
 
 _SHARD_FACTS = ("unit", "input", "read", "written", "filtered", "skipped", "bytes", "xxh128", "skips", "lost")

@@ -26,6 +26,10 @@ def totals(finished: Iterable[Receipt]) -> dict[str, int]:
     return {name: sum(row[i] for row in rows) for i, name in enumerate(_COUNTS)}
 
 
+def is_unusable(counts: dict[str, int]) -> bool:
+    return not counts["written"] and bool(counts["skipped"] or not counts["filtered"])
+
+
 class Progress:
     """The finished units within `span`, as far as they have been loaded or added."""
 

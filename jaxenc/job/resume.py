@@ -7,7 +7,7 @@ from jaxenc.errors import OtherJob
 from jaxenc.format.manifest import MANIFEST
 from jaxenc.job import changes, receipts
 from jaxenc.job.plan import Plan
-from jaxenc.job.progress import Progress, totals
+from jaxenc.job.progress import Progress, is_unusable, totals
 from jaxenc.pipeline.input_settings import InputSettings
 from jaxenc.pipeline.read import Reader, Tally
 from jaxenc.sources.base import Input
@@ -55,10 +55,6 @@ def all_listed(store: Store, plan: Plan) -> bool:
     """Stops at the first folder of receipts with a gap, which for most workers is the first it lists."""
     folders = receipts.folders_of(range(len(plan.units)))
     return all(len(receipts.listed_among(store, units)) == len(units) for units in reversed(folders))
-
-
-def is_unusable(counts: dict[str, int]) -> bool:
-    return not counts["written"] and bool(counts["skipped"] or not counts["filtered"])
 
 
 def reopen_unusable(store: Store, plan: Plan, progress: Progress) -> None:
