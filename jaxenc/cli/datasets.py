@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from jaxenc.cli import display
+from jaxenc.cli import display, progress
 from jaxenc.dataset import export as exporting
 from jaxenc.dataset import verify as verification
 from jaxenc.dataset.record_text import note_lines
@@ -34,14 +34,13 @@ def status(settings: StatusSettings) -> int:
     elif settings.json:
         print(json.dumps(report))
     else:
-        print("\n".join(_status_lines(report)))
+        print(progress.printable("\n".join(_status_lines(report))))
         for count, entry in enumerate(skipped):
             if count == 5 and not settings.skipped:
                 print(f"... and {report['skipped'] - count:,} more, which --skipped lists")
                 break
-            print(
-                "skipped", *(json.dumps(text, ensure_ascii=False)[1:-1] for text in entry.values()), sep="\t"
-            )
+            cells = (json.dumps(text, ensure_ascii=False)[1:-1] for text in entry.values())
+            print("skipped", *map(progress.printable, cells), sep="\t")
     return 0
 
 

@@ -15,7 +15,7 @@ def preview(settings: previewing.PreviewSettings) -> int:
     start_backend(needs_devices=settings.encoding.needs_devices)
     found = previewing.preview(settings, display.say, progress.phase)
     progress.close()
-    print("\n".join(preview_lines(found, settings.grid)))
+    print(progress.printable("\n".join(preview_lines(found, settings.grid))))
     return 0
 
 

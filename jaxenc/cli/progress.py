@@ -6,6 +6,7 @@ to import, so that the bar can appear before the rest of the program is loaded.
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 _REDRAW_SECONDS = 0.25
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 10, 30
+_CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class State(NamedTuple):
@@ -85,9 +87,14 @@ def close() -> None:
         line.close()
 
 
+def printable(text: str) -> str:
+    """Messages quote keys and field names, whose control codes become escapes. Tabs and newlines stay."""
+    return _CONTROL_CODES.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     """Prints to stderr, above the bar if there is one."""
-    line = _line
+    line, message = _line, printable(message)
     if line is not None and line.bar is not None:
         line.bar.write(message, file=sys.stderr)
     else:

@@ -17,6 +17,7 @@ from jaxenc.storage.store import Store
 from jaxenc.wording import counted
 
 _FIRST = 3
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,9 +78,10 @@ def as_text(number: int, record: dict[str, Any], manifest: dict[str, Any]) -> st
 
 def as_json(number: int, record: dict[str, Any]) -> str:
     """Bytes are base64. The fields have an object of their own, since one may be called `number`."""
-    return to_json({"number": number, "record": record}).text.encode(errors="backslashreplace").decode()
+    text = to_json({"number": number, "record": record}).text
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _printable(text: str) -> str:
     """Line ends and a terminal's control codes become escapes."""
-    return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -74,3 +74,20 @@ def test_a_wrong_choice_prints_no_record(cli, status):
     for flag, cause in causes.items():
         ran = cli("show", f"--input={STORED / 'finished'}", "--number=0", flag, exit=2)
         assert cause in ran.err and not ran.out
+
+
+def test_no_command_passes_a_records_control_codes_to_the_terminal(cli):
+    odd = "\x1b]0;title\x07\x9b2J\x7f\x85\u2028"
+    files = {f"a{odd}.png": png(0), f"a{odd}.txt": odd, f"a{odd}.{odd}": "field"}
+    write(files | {"b.png": png(1), f"c{odd}.png": "broken"}, "in")
+    job = ("--input=in", "--model=pixels", "--resolution=8")
+    ran = [
+        cli("preview", *job, "--grid=sheet.png"),
+        cli("encode", *job, "--output=out", "--max_loss=1"),
+        cli("status", "--input=out", "--skipped"),
+        cli("show", "--input=out"),
+        cli("show", "--input=out", "--json"),
+    ]
+    for one in ran:
+        assert set(one.out + one.err).isdisjoint("\x1b\x07\x9b\x7f\x85\u2028"), one
+    assert json.loads(ran[-1].out.splitlines()[0])["record"]["caption"] == odd
