@@ -198,12 +198,15 @@ def _this_host() -> tuple[int, int]:
     if torch is None or jax.distributed.is_initialized() or importlib.util.find_spec("libtpu"):
         return jax.process_index(), jax.process_count()
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        if torch.distributed.get_world_size() > 1:
-            warnings.warn(
-                "every PyTorch rank will get the same batches; pass host_index=torch.distributed.get_rank() "
-                "and host_count=torch.distributed.get_world_size()",
-                stacklevel=4,
-            )
+        has_ranks = torch.distributed.get_world_size() > 1
+    else:  # torchrun sets this, and a program may make its batches before its process group.
+        has_ranks = os.environ.get("WORLD_SIZE", "") not in ("", "1")
+    if has_ranks:
+        warnings.warn(
+            "every PyTorch rank will get the same batches; pass host_index=torch.distributed.get_rank() "
+            "and host_count=torch.distributed.get_world_size()",
+            stacklevel=4,
+        )
     return 0, 1
 
 

@@ -3,8 +3,12 @@
 import os
 import subprocess
 import sys
+import types
 
+import pytest
 from made_up import latent_rows, write_latents
+
+import jaxenc
 
 PROGRAM = """
 import sys, types, jaxenc
@@ -23,3 +27,12 @@ def test_batches_start_no_backend_and_warn_of_unsplit_ranks(tmp_path):
     )
     assert (ran.returncode, ran.stdout) == (0, "5\n"), ran.stderr
     assert "<string>:6: UserWarning: every PyTorch rank" in ran.stderr
+
+
+def test_torchrun_is_noticed_before_its_process_group_exists(tmp_path, monkeypatch):
+    write_latents(tmp_path / "in", latent_rows())
+    group = types.SimpleNamespace(is_available=lambda: True, is_initialized=lambda: False)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(distributed=group))
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.warns(UserWarning, match="every PyTorch rank"):
+        jaxenc.training_batches(tmp_path / "in", 1)
