@@ -126,7 +126,8 @@ def export(settings: ExportSettings, log: Callable[[str], None]) -> int:
         "--caption_list": settings.caption_list or None,
         "--seed": settings.seed if format.samples else None,
     }
-    files = _file_names(format, -(-rows.count // each), locations.short_hash(asked)[:8])
+    request = locations.short_hash(asked, folder.meaning(rows.manifest))[:8]
+    files = _file_names(format, -(-rows.count // each), request)
     try:
         with failures.denial_is_a_request_error():
             folder.claim(store, asked, rows.manifest, files if format.is_bare else None)

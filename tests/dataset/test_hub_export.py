@@ -111,3 +111,38 @@ def test_users_text_stays_text_in_the_card(hub):
     assert sum(token.type == "heading_open" for token in tokens) == 4
     (code,) = (token.content for token in tokens if token.type == "fence")
     assert picture in [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)]
+
+
+def test_new_class_names_for_the_same_records_are_not_read_from_the_cache(hub):
+    for classes in (["a", "b", "c"], ["d", "e", "f"]):
+        write_latents(classes[0], latent_rows(), classes=classes)
+        assert hub(classes[0]).features["label"].names == classes
+        shutil.rmtree("x")
+
+
+def test_class_names_follow_a_renamed_label(hub, cli):
+    job = {"command": "encode", "settings": {"rename": ["label=animal"]}}
+    rows = [{"animal": row.pop("label")} | row for row in latent_rows()]
+    write_latents("in", rows, classes=["a", "b", "c"], job=job)
+    assert hub("in").features["animal"].names == ["a", "b", "c"]
+    assert "3 classes" in Path("x/README.md").read_text()
+    shutil.rmtree("x")
+    write_latents("two", [row | {"label": 7} for row in rows], classes=["d", "e", "f"], job=job)
+    assert "animal or label" in cli("export", "--input=two", "--output=x", "--format=hub").err
+    assert hub("two").features["label"] == datasets.Value("int64")
+
+
+def test_the_cards_code_takes_one_view_for_a_picture_and_its_mask(hub, views):
+    class Tensor(np.ndarray):
+        byte = np.ndarray.view
+
+        def movedim(self, source, destination):
+            return np.moveaxis(self, source, destination)
+
+    row = hub(views)[0]
+    code = Path("x/README.md").read_text().split("```python")[1].split("```")[0]
+    defined = {}
+    exec(code[code.index("def ") :], defined)
+    for view in (0, 1):
+        pixels = defined["pixels"]({"image_codes": np.array(row["image_codes"]).view(Tensor)}, view)
+        assert pixels[0].tolist() == row["mask"][view]

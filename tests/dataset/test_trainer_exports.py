@@ -337,3 +337,43 @@ def test_release_1s_formats_name_their_trainers_expectations(export):
 def test_release_1s_dataset_of_codes_is_refused_with_a_remedy(export):
     for format in ("edm2", "maxdiffusion"):
         assert "hub" in export(format, input=ROOT / "tests/stored/format_1/finished", exit=2)
+
+
+@pytest.mark.parametrize("format", ["hub", "edm2", "maxdiffusion", "parquet"])
+@pytest.mark.parametrize("other", [{"model": SDXL | {"scale": 0.5}}, {"classes": ["x", "y", "z"]}])
+def test_the_same_shards_with_another_scale_or_classes_are_another_dataset(export, format, other):
+    usual = {"pipeline": "SDXL", "model": SDXL, "classes": ["a", "b", "c"]}
+    write_latents("in", latent_rows(), **usual)
+    write_latents("other", latent_rows(), **usual | other)
+    export(format)
+    before = files("x")
+    assert "choose a" in export(format, input="other", exit=2)
+    assert files("x") == before
+
+
+def test_an_export_that_release_1_began_is_resumed(export):
+    source = ROOT / "tests/stored/format_1/finished"
+    export("parquet", input=source)
+    marker, wanted = Path("x/.jaxenc-export.json"), Path("x/part-00000.parquet").read_bytes()
+    model = jaxenc.open_dataset(source).manifest["model"]
+    model = {name: model[name] for name in ("kind", "weights_hash", "stride", "scale", "shift")}
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"model": model}))
+    os.remove("x/part-00000.parquet")
+    export("parquet", input=source)
+    assert Path("x/part-00000.parquet").read_bytes() == wanted
+
+
+@pytest.mark.parametrize("format", ["edm2", "maxdiffusion"])
+def test_views_are_counted_as_rows(export, format):
+    write_latents("in", latent_rows(views=2), pipeline="SDXL", model=SDXL)
+    assert "Exported 10 rows" in export(format)
+
+
+def test_edm2_leaves_out_masks_of_several_dtypes(export):
+    masks = [np.zeros((4, 4), dtype) for dtype in (np.uint8, np.int32)]
+    write_latents("in", [row | {"mask": mask} for row, mask in zip(latent_rows(2), masks, strict=True)])
+    manifest = json.loads(Path("in/manifest.json").read_text())
+    manifest["fields"]["mask"]["role"] = "mask"
+    Path("in/manifest.json").write_text(json.dumps(manifest))
+    assert "left out: mask" in export("edm2")
+    assert "mask" not in Path("x/part-00000.jsonl").read_text()

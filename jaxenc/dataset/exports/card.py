@@ -13,6 +13,7 @@ from jaxenc.dataset.exports import arrow
 from jaxenc.dataset.exports.folder import CONSTANTS, MARKER
 from jaxenc.dataset.exports.mismatches import PIXEL_RANGES
 from jaxenc.dataset.exports.part import Part
+from jaxenc.dataset.shapes import fields_with_views
 from jaxenc.format.normalization import LOG_VARIANCE_RANGE, Normalization
 from jaxenc.format.specs import CHANNEL, VIEW
 from jaxenc.models.presets import PRESETS
@@ -131,7 +132,8 @@ def _fields(part: Part) -> Iterable[tuple[str, str, str, str]]:
                 notes.append("Unscaled: the channels hold the mean, then the log-variance.")
         elif kind in ("json", "mixed"):
             kind = "JSON text"
-        if name == part.label and (classes := class_names(part)):
+        if part.class_fields == [name]:
+            classes = class_names(part)
             more = ", ..." if len(classes) > _CLASSES_SHOWN else ""
             shown = ", ".join(map(_escaped, classes[:_CLASSES_SHOWN]))
             notes.append(f"{counted(len(classes), 'class', 'classes')}: {shown}{more}")
@@ -173,8 +175,16 @@ def _picture_code(part: Part, name: str, column: str) -> list[str]:
     function, cast = {"moments": ("latents", "float()"), "codes": ("codes", "long()")}.get(
         spec.role, ("pixels", "byte()")
     )
-    lines = [f"def {function}(row, field={column!r}):", f"    stored = row[field].{cast}"]
-    if VIEW in spec.axes:
+    # A view that each call drew for itself would pair a picture with its mirror's mask or target.
+    shares_view = len(fields_with_views(part.manifest)) > 1
+    lines = [
+        f"def {function}(row, {'view, ' if shares_view else ''}field={column!r}):",
+        f"    stored = row[field].{cast}",
+    ]
+    if shares_view:
+        lines.insert(0, f"# Draw one view for all of a row's fields: view = torch.randint({part.views}, ())")
+        lines.append("    stored = stored[view]")
+    elif VIEW in spec.axes:
         lines.append("    stored = stored[torch.randint(len(stored), ())]  # One of its views.")
     axes = ", ".join(re.sub(r"\W", "", axis) for axis in spec.axes if axis not in (VIEW, CHANNEL))
     if spec.role == "codes":

@@ -40,11 +40,11 @@ def check(part: Part) -> Iterator[str]:
     if spec.role == "moments":
         yield from _check_latents(part, channels // 2)
     no_labels = "dataset.json has none: EDM2 then needs --cond=False, and REPA can't read it"
-    if "label" not in part.fields or "label" in part.specs:
+    if "label" not in part.fields or "label" in part.arrays:
         yield f"The dataset has no class labels, so {no_labels}"
     yield from mismatches.label_type(part, no_labels)
     yield from mismatches.absent_labels(part, no_labels)
-    yield from mismatches.left_out([other for other in part.specs if other != name], "edm2")
+    yield from mismatches.left_out([other for other in part.arrays if other != name], "edm2")
 
 
 def _check_latents(part: Part, channels: int) -> Iterator[str]:
@@ -75,7 +75,7 @@ def write(part: Part, path: str) -> None:
                 picture = np.concatenate(normalization.mean_and_deviation(picture), axis=-1)
             name = f"{digits[:5]}/{'img-mean-std-' if is_latent else 'img'}{digits}.npy"
             part.put(name, npy_bytes(np.ascontiguousarray(picture.transpose(2, 0, 1))))
-            fields = {field: value for field, value in record.items() if field not in part.specs}
+            fields = {field: value for field, value in record.items() if field not in part.arrays}
             rest.write(json_text({"file": name, "fields": fields}) + "\n")
 
 

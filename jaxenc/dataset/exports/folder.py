@@ -24,6 +24,12 @@ def claim(
             is_other = earlier.get("dataset") != asked["dataset"]
             cause = "of another dataset" if is_other else f"in which {changed[0]}"
             raise RequestError(f"{store.url} holds an export {cause}; choose a new --output")
+        now = meaning(manifest)
+        if other := [name for name, then in meaning(earlier).items() if not _agrees(then, now.get(name))]:
+            raise RequestError(
+                f"{store.url} holds an export of another dataset: the records are the same, "
+                f"but not the manifest's {other[0]}; choose a new --output"
+            )
         if only is None:
             return
     if only is None:
@@ -38,15 +44,25 @@ def claim(
     store.write_json(MARKER, stated | _description(manifest))
 
 
-def _description(manifest: dict[str, Any]) -> dict[str, object]:
-    """What a trainer needs besides the records, such as the latents' normalisation."""
-    described: dict[str, object] = {
-        name: manifest[name] for name in ("fields", "classes", "buckets") if name in manifest
-    }
+def meaning(manifest: dict[str, Any]) -> dict[str, object]:
+    """Of a manifest or a marker. Datasets with the same shards may differ in it, as in the latents' scale."""
+    described: dict[str, object] = {"classes": manifest["classes"]} if "classes" in manifest else {}
     for model in ("model", "text_model"):
         if manifest.get(model):
             described[model] = {k: v for k, v in manifest[model].items() if k not in _LOCAL_FACTS}
     return described
+
+
+def _agrees(then: object, now: object) -> bool:
+    """Release 1's marker has only some of the model's facts."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(value == now.get(name) for name, value in then.items())
+    return then == now
+
+
+def _description(manifest: dict[str, Any]) -> dict[str, object]:
+    """What a trainer needs besides the records."""
+    return {name: manifest[name] for name in ("fields", "buckets") if name in manifest} | meaning(manifest)
 
 
 def _unflagged(marker: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -17,6 +17,11 @@ def check(part: Part) -> Iterator[str]:
             "warning: the model's files give no scale for its latents, "
             "so the card's code leaves them unscaled"
         )
+    if len(part.class_fields) > 1:
+        yield (
+            f"warning: either {' or '.join(part.class_fields)} may be the class, so neither gets the class "
+            "names. Remove the other with rewrite --drop"
+        )
 
 
 def write(part: Part, path: str) -> None:
@@ -31,7 +36,7 @@ def write(part: Part, path: str) -> None:
                 "ARROW:extension:metadata": json.dumps([feature["shape"], feature["dtype"]]),
             }
             field = field.with_metadata(extension)
-        elif name == part.label and part.manifest["classes"]:
+        elif part.class_fields == [name]:
             features[new] = {"_type": "ClassLabel", "names": card.class_names(part)}
         fields.append(field)
     schema = pa.schema(fields, {"huggingface": json.dumps({"info": {"features": features}})})

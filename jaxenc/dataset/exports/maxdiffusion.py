@@ -127,7 +127,7 @@ def check(part: Part) -> Iterator[str]:
         )
     if part.seed and trainer.name in ("SD", "Flux"):
         yield f"The {trainer.name} trainer's latents aren't sampled here, so --seed affects only --shuffle"
-    yield from mismatches.left_out([field for field in part.specs if field not in used], "maxdiffusion")
+    yield from mismatches.left_out([field for field in part.arrays if field not in used], "maxdiffusion")
 
 
 def _text_fields(part: Part, trainer: _Trainer) -> list[str]:
@@ -212,7 +212,7 @@ def write(part: Part, path: str) -> None:
             row = _Row(
                 record[name].astype(np.float32),
                 part.padded_embedding(record).astype(np.float32),
-                record[part.pooled].astype(np.float32) if part.pooled else None,
+                record[part.pooled].astype(np.float32) if part.pooled and trainer.is_pooled else None,
                 normalize,
                 np.random.default_rng([part.seed % 2**64, number]),
             )

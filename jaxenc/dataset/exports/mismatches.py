@@ -31,7 +31,7 @@ def label_type(part: Part, effect: str) -> Iterator[str]:
     kind = part.fields.get("label", {"type": "int"})["type"]
     if kind == "text":
         yield f"warning: the labels are words, so {effect}. Encode with --classes=FILE to number them"
-    elif kind != "int" and "label" not in part.specs:
+    elif kind != "int" and "label" not in part.arrays:
         yield f"warning: the labels are of type {kind}, not class numbers, so {effect}"
 
 

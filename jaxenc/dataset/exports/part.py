@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxenc.dataset.checks import safe_names
+from jaxenc.dataset.record_text import label_field
 from jaxenc.errors import RequestError
 from jaxenc.format import records
 from jaxenc.format.specs import PICTURE_ROLES, TOKEN, Spec, specs_of
@@ -53,6 +54,11 @@ class Part:
         return specs_of(self.manifest)
 
     @functools.cached_property
+    def arrays(self) -> list[str]:
+        """The fields with a spec, and masks of several dtypes, which have none."""
+        return [name for name, field in self.fields.items() if name in self.specs or "role" in field]
+
+    @functools.cached_property
     def pictures(self) -> dict[str, Spec]:
         """The fields of codes, moments or pixels."""
         return {name: spec for name, spec in self.specs.items() if spec.role in PICTURE_ROLES}
@@ -80,6 +86,13 @@ class Part:
     def label(self) -> str | None:
         """`label`, unless that is a word, a score or a mask."""
         return "label" if self.fields.get("label", {}).get("type") == "int" else None
+
+    @functools.cached_property
+    def class_fields(self) -> list[str]:
+        """The field whose numbers the manifest's classes name. Where `--rename` leaves a doubt, two."""
+        renamed = label_field(self.fields, self.manifest["job"].get("settings", {}))
+        names = dict.fromkeys((renamed or "label", "label")) if self.manifest["classes"] else {}
+        return [name for name in names if self.fields.get(name, {}).get("type") == "int"]
 
     @functools.cached_property
     def embedding(self) -> str | None:
