@@ -39,7 +39,7 @@ def completed(encoded: Encoded, overflow_reasons: Sequence[str]) -> Iterator[tup
         if isinstance(sample, Skip):
             yield sample
             continue
-        (record, slots), pieces, failure = sample, [], None
+        (record, slots), pieces, failure = sample, list[Any](), None
         if slots is not last:  # Most records share theirs with the one before.
             last, places = (
                 slots,
