@@ -37,6 +37,8 @@ class Stored(NamedTuple):
     """The fields that mustn't change under its embeddings."""
     byt5: tuple[str, str, int] | None
     """The caption's field, that of its ByT5 ids, and their length."""
+    mixed_masks: Mapping[str, tuple[str, ...]]
+    """Those of several dtypes, which have no one spec, and the axes that each may have."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,10 @@ class Rewriter:
             outputs.reserve(new)
         digest, form = _following(digest, form, old, new, names)
         outputs.specs += [(names[name], spec) for name, spec in stored.specs.items() if name in names]
+        for name, axes in stored.mixed_masks.items():
+            if name in names and isinstance(mask := values[name], np.ndarray):
+                spec = Spec(mask.dtype.name, mask.shape, axes[: mask.ndim], "mask")
+                outputs.specs.append((names[name], spec))
         form = form._replace(outputs=form.outputs + given)
         return outputs.record(new, sample, self._bucket(old, stored), digest, form)._replace(reused=())
 

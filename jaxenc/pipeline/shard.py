@@ -177,6 +177,8 @@ class OpenShard:
         for name, spec in self._specs.items():
             if schema.fields[name]["type"] == "tensor":
                 schema.fields[name] |= spec.to_field()
+            else:  # Masks of several dtypes. By the role, readers know that the first axis is the views.
+                schema.fields[name]["role"] = spec.to_field()["role"]
         return schema.fields
 
     @functools.cached_property

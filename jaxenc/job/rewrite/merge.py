@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError
-from jaxenc.format.specs import PICTURE_ROLES, Spec, specs_of
+from jaxenc.format.specs import CHANNEL, HEIGHT, PICTURE_ROLES, VIEW, WIDTH, Spec, specs_of
 from jaxenc.job.fingerprint import cutting_settings
 from jaxenc.job.manifest_checks import encoded_dataset
 from jaxenc.options import differences
@@ -33,6 +33,13 @@ class Part(NamedTuple):
     def specs(self) -> dict[str, Spec]:
         """Of the arrays that jaxenc made."""
         return {name: spec for name, spec in specs_of(self.manifest).items() if spec.role != "array"}
+
+    @property
+    def mixed_masks(self) -> dict[str, tuple[str, ...]]:
+        """Those of several dtypes, and the axes that each may have."""
+        axes = (*[VIEW] * len(self.manifest["model"]["view_shape"]), HEIGHT, WIDTH, CHANNEL)
+        fields = self.manifest["fields"].items()
+        return {name: axes for name, it in fields if it["type"] == "mixed" and it.get("role") == "mask"}
 
     @property
     def sizes(self) -> list[tuple[int, int]]:

@@ -113,7 +113,12 @@ def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:
     rewriter = Rewriter(
         inputs={
             source["name"]: Stored(
-                part.specs, frozenset(names), now, embedded_fields(part), fields.byt5_of(part, now)
+                part.specs,
+                frozenset(names),
+                now,
+                embedded_fields(part),
+                fields.byt5_of(part, now),
+                part.mixed_masks,
             )
             for source, part, names, now in zip(sources, parts, every, kept, strict=True)
         },
