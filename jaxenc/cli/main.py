@@ -115,7 +115,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         return _run_command(name, arguments)
     except RequestError as error:
-        print(f"jaxenc: {error}", file=sys.stderr)
+        print(progress.printable(f"jaxenc: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         advice = f" What was finished is kept. {_RESUME}" if resumes else ""
@@ -127,7 +127,7 @@ def main(argv: Sequence[str]) -> int:
         advice = f" {_RESUME}" if resumes and "resume" not in cause else ""
         if not isinstance(error, UnitError | OSError | MemoryError):
             cause += " (JAXENC_TRACEBACK=1 shows where)"
-        print(f"jaxenc: {cause}.{advice}", file=sys.stderr)
+        print(progress.printable(f"jaxenc: {cause}.{advice}"), file=sys.stderr)
     return 1
 
 

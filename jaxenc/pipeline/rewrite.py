@@ -146,7 +146,8 @@ class Rewriter:
     def _kept(self, values: dict[str, Any], stored: Stored) -> dict[str, str]:
         """The new name of each field that stays."""
         late = (name for name in values if name not in stored.foreseen and self.fields.is_kept(name))
-        names = {name: stored.kept[name] for name in values if name in stored.kept}
+        # In the manifest's order, since that of a parsed record varies from one process to the next.
+        names = {name: new for name, new in stored.kept.items() if name in values}
         return names | {name: self.fields.new_names.get(name, name) for name in late}
 
     def _cast(self, name: str, value: Any, stored: Stored) -> Any:

@@ -302,3 +302,15 @@ def test_the_embedded_field_is_guarded_whatever_it_was_called(make, rewrite, fla
     field = {"--text_field=text": "caption", "--rename=caption=prompt": "prompt"}.get(flag, "meta")
     write({"fix.csv": f"key,{field}\n0,mended\n"})
     assert "would be stale" in rewrite("--join=fix.csv", inputs=["renamed"], exit=2)
+
+
+def test_fields_keep_their_order_so_that_every_run_writes_one_manifest(make, rewrite):
+    columns = [f"c{n}" for n in (5, 2, 7, 0, 9, 3)]
+    make("old", {"0.png": png(0), "metadata.csv": f"file_name,{','.join(columns)}\n0.png,1,2,3,4,5,6\n"})
+    rewrite()
+    assert list(manifest()["fields"]) == list(manifest("old")["fields"])
+
+
+def test_a_refusal_shows_a_fields_control_codes_as_escapes(make, rewrite):
+    make("old", {"0.png": png(0), "metadata.csv": "file_name,a\x1b[2Jb\n0.png,1\n"})
+    assert "a\\x1b[2Jb" in rewrite("--drop=nothing", exit=2)
