@@ -39,3 +39,22 @@ def test_a_result_lost_to_a_full_disk_is_a_failure_and_a_lost_message_is_not():
         assert subprocess.run([*command, "encod"], stderr=full).returncode == 2
     assert ran.returncode == 1
     assert ran.stderr.startswith("jaxenc: ") and "No space left" in ran.stderr
+
+
+def test_a_stop_that_lands_in_a_finalizer_is_not_lost():
+    code = """if True:
+        import os, signal, time
+        from jaxenc.job import signals
+        class Dying:
+            def __del__(self):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(1)
+        signals.interrupt_on_stop()
+        try:
+            Dying()
+            time.sleep(20)
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (ran.stdout, ran.stderr) == ("stopped\n", "")

@@ -1,9 +1,12 @@
 """Ctrl-C and SIGTERM, which mean the same: stop soon, and lose nothing that is finished."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
@@ -13,6 +16,17 @@ def interrupt_on_stop() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in _STOPS:
             signal.signal(number, signal.default_int_handler)
+        sys.unraisablehook = _interrupt_again
+
+
+def _interrupt_again(unraisable: Any) -> None:
+    """Python drops an exception in a finalizer or a garbage collector's callback, of which JAX has one."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM])
+        timer.daemon = True
+        timer.start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 @contextlib.contextmanager
