@@ -1,7 +1,7 @@
 """A PyTorch training loop on jaxenc's latents: one view, sampled and normalised, one bucket a batch.
 
-    python examples/pytorch_batches.py latents
-    torchrun --nproc_per_node=8 examples/pytorch_batches.py latents
+    python examples/pytorch_batches.py --input=latents
+    torchrun --nproc_per_node=8 examples/pytorch_batches.py --input=latents
 
 `training_batches` is NumPy on the host. It never starts a JAX backend here, so the GPU stays PyTorch's.
 """
@@ -17,7 +17,7 @@ import jaxenc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", help="Stills, encoded with a KL model.")
+    parser.add_argument("--input", required=True, help="Stills, encoded with a KL model.")
     parser.add_argument("--batch_size", type=int, default=2, help="For each rank.")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
@@ -25,7 +25,7 @@ def main() -> None:
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 
     # Ranks get different records, and the same bucket at each step. A thread reads ahead.
-    dataset = jaxenc.open_dataset(options.dataset)
+    dataset = jaxenc.open_dataset(options.input)
     batches = jaxenc.training_batches(
         dataset, options.batch_size, fields=["key", "image_latents"], host_index=rank, host_count=ranks
     )

@@ -190,7 +190,7 @@ def check_example(python: str, folder: Path) -> None:
         os.environ | OFFLINE | {"JAX_PLATFORMS": "absent", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
     )
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [python, ROOT / "examples/pytorch_batches.py", folder / "dataset", "--steps=2"]
+    command = [python, ROOT / "examples/pytorch_batches.py", f"--input={folder}/dataset", "--steps=2"]
     ranks = [
         subprocess.Popen(command, env=environment | {"RANK": r}, stdout=subprocess.PIPE, text=True)
         for r in "01"

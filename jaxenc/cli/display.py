@@ -64,6 +64,8 @@ def summary(outcome: "Outcome", output: str) -> list[str]:
     lines = []
     if meter.images:
         line = f"{counted(meter.images, 'image')} in {duration(meter.elapsed)} ({rate(meter.rate)})"
+        if outcome.is_rewrite:
+            line = line.replace("image", "record")
         if compiling := meter.seconds["compiling"]:
             line += f", besides {duration(compiling)} of compiling"
         # The advice is about encoding, of which these do little.

@@ -13,6 +13,7 @@ from jaxenc.format.records import to_json
 from jaxenc.job.manifest_checks import checked_dataset
 from jaxenc.job.status import skipped_samples
 from jaxenc.options import option, required
+from jaxenc.sources.sample import MEDIA
 from jaxenc.storage.store import Store
 from jaxenc.wording import counted
 
@@ -62,6 +63,9 @@ def _numbered(choice: str, count: int) -> range:
 
 def _keyed(key: str, dataset: Dataset, store: Store) -> list[int]:
     if numbers := dataset._numbers_of(key):
+        return numbers
+    stem, _, extension = key.rpartition(".")
+    if extension.lower() in MEDIA and (numbers := dataset._numbers_of(stem)):  # Its picture's file name.
         return numbers
     for skip in skipped_samples(store, dataset.manifest):
         if skip["key"] == key:

@@ -161,6 +161,7 @@ class _Run:
         for line in devices.describe_devices() if self._request.uses_devices else ():
             self._log(line)
         formats = " and ".join(dict.fromkeys(format for _, format in plan.inputs))
+        formats = "records" if plan.job.is_rewrite else formats
         share = (
             f", of which {len(progress.span):,} are this worker's"
             if len(progress.span) < len(plan.units)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxenc import text
 from jaxenc.sources.joins import Joins
 from jaxenc.sources.progress import Progress
 from jaxenc.sources.sample import Sample
@@ -118,6 +119,12 @@ class Source(abc.ABC):
     def stamp(self, unit: Unit) -> str | None:
         """See `locations.stamps`."""
         return file_stamps([self.input.url], self.context.access)[0]
+
+    def places(self) -> list[str]:
+        """The names by which a joined file may call the place where its keys start."""
+        *above, name = text.from_file_name(locations.public_name(self.input.url)).rstrip("/").split("/")
+        names = [name] if self.input.format == "folder" else [name.partition(".")[0], *above[-1:]]
+        return list(filter(None, names))
 
     def folders(self) -> Iterable[str]:
         """The folders in which its pictures lie, over all splits. Finding them may take a whole pass."""

@@ -17,6 +17,7 @@ from jaxenc.format import digests, records, shards
 from jaxenc.format.manifest import read_manifest
 from jaxenc.sources.base import Source, Unit, even_pieces
 from jaxenc.sources.sample import REFERENCE_NAMES, Sample
+from jaxenc.sources.tar import archive_stem
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
@@ -44,6 +45,12 @@ def renames(manifest: dict[str, Any]) -> dict[str, str]:
 
 def stored_name(manifest: dict[str, Any], name: str) -> str:
     return renames(manifest).get(name, name)
+
+
+def places_of(manifest: dict[str, Any]) -> list[str]:
+    """The folder or archive that it was encoded from, if there was just one. Keys start inside that."""
+    names = {str(shard["input"]).rpartition("/")[2] for shard in manifest["shards"]}
+    return [archive_stem(name) for name in names] if len(names) == 1 else []
 
 
 def plain_cells(values: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +87,9 @@ class Encoded(Source):
         self.classes, size = self._manifest["classes"], self.context.shard_size
         ranges = even_pieces(self._starts[-1], size) if size else itertools.pairwise(self._starts)
         return [Unit(index, start, stop, size=stop - start) for start, stop in ranges]
+
+    def places(self) -> list[str]:
+        return places_of(self._manifest)
 
     def stamp(self, unit: Unit) -> str | None:
         return self._id

@@ -104,7 +104,7 @@ def test_fields_are_replaced_added_dropped_and_renamed(make, rewrite):
         ("mended", 7, ""),
         ("caption 2", None, "a note"),
     ]
-    assert column(new, "meta") == column(old[1:], "metadata") and "went into no record" in said
+    assert column(new, "meta") == column(old[1:], "metadata") and "1 of the 2 keys in fix.csv: '0009'" in said
     assert_same_records(column(new, "input_ids"), [byt5.input_ids("mended", 8), old[2]["input_ids"]])
     assert rewrite("--keep=text")[1][0].keys() == {"key", "text", "image_codes", "input_ids"}
     assert rewrite("--drop=text,input_ids")[1][0].keys() == {"key", "metadata", "image_codes"}
@@ -314,3 +314,13 @@ def test_fields_keep_their_order_so_that_every_run_writes_one_manifest(make, rew
 def test_a_refusal_shows_a_fields_control_codes_as_escapes(make, rewrite):
     make("old", {"0.png": png(0), "metadata.csv": "file_name,a\x1b[2Jb\n0.png,1\n"})
     assert "a\\x1b[2Jb" in rewrite("--drop=nothing", exit=2)
+
+
+def test_the_paths_that_were_encoded_name_records_and_a_join_of_none_is_refused(make, rewrite, cli):
+    make("old", captioned(range(3)))
+    write({"fix.csv": "key,caption\nold.in/0001.png,mended\n", "gone.txt": "/data/old.in/0002.png"})
+    said, new = rewrite("--join=fix.csv", "--exclude=gone.txt")
+    assert (column(new, "caption"), "warning" in said) == (["caption 0", "mended"], False)
+    assert "mended" in cli("show", "--input=new", "--key=0001.png").out
+    write({"fix.csv": "key,caption\nelsewhere/0001.png,mended\n"})
+    assert "matches no record, whose keys are like '0000'" in rewrite("--join=fix.csv", exit=2)

@@ -56,13 +56,13 @@ def _check_latents(part: Part, channels: int) -> Iterator[str]:
             f"This model has {channels} channels, stride {model['stride']} and scale {model['scale']}, "
             "so change the trainer's to match, or encode with --model=sd-vae-ft-mse"
         )
-    yield from mismatches.pixel_range(part, "EDM2", "unit")
     if model["pixel_range"] == "unit":
         yield (
             "These latents are from pixels in 0..1, as EDM2's are. For REPA, encode with --pixel_range=signed"
         )
     else:
         yield "REPA uses -1..1, so these latents suit it as they are"
+    yield from mismatches.pixel_range(part, "EDM2", "unit")
 
 
 def write(part: Part, path: str) -> None:

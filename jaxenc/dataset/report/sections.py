@@ -205,7 +205,8 @@ def fields(manifest: Manifest) -> Section:
 
 def settings(manifest: Manifest) -> Section:
     job = manifest["job"] or {}
-    general = {"command": job.get("command"), **job.get("settings", {})}
+    command = "rewrite" if "rewrite" in job.get("settings", {}) else job.get("command")
+    general = {"command": command, **job.get("settings", {})}
     general |= {name: manifest.get(name) for name in ("fingerprint", "format_version")}
     inputs = list(dict.fromkeys(shard["input"] for shard in manifest["shards"] if shard.get("input")))
     more = [f"and {len(inputs) - 5:,} more"] if len(inputs) > 5 else []

@@ -11,7 +11,7 @@ from jaxenc import text
 from jaxenc.errors import RequestError, StorageError, UnitError
 from jaxenc.format import index, records, shards
 from jaxenc.job.rewrite.merge import Part
-from jaxenc.sources.encoded import paths_in
+from jaxenc.sources.encoded import paths_in, places_of
 from jaxenc.sources.sample import MEDIA
 from jaxenc.storage import locations, streams
 from jaxenc.wording import counted
@@ -50,6 +50,11 @@ def read(
         log("warning: --exclude has no effect, since its file lists no key.")
         return Excluded()
     keys = _keys_among(lines, parts, access)
+    for part in parts:  # A path through the folder that it was encoded from.
+        for place in places_of(part.manifest):
+            inside = {line: f"/{line}".partition(f"/{place}/")[2] for line in lines if line not in keys}
+            found = _keys_among([path for path in inside.values() if path], [part], access)
+            keys |= {line: found[path] for line, path in inside.items() if path in found}
     if loosely := [(line, key) for line, key in keys.items() if key != line.strip()]:
         others = f", and {len(loosely) - 1:,} more in that way" if loosely[1:] else ""
         log(f"--exclude: took {loosely[0][0]!r} for the key {loosely[0][1]!r}{others}.")
@@ -69,7 +74,7 @@ def _keys_among(lines: list[str], parts: Sequence[Part], access: streams.Access)
     """By line, the key that it stands for."""
     wanted = np.unique(np.array([index.key_hash(it) for line in lines for it in _spellings(line)], np.uint64))
     present: set[int] = set()
-    for hashes in (hashes for part in parts for hashes in _key_hashes(part, access)):
+    for hashes in (hashes for part in parts if lines for hashes in _key_hashes(part, access)):
         nearest = wanted[np.searchsorted(wanted, hashes).clip(max=len(wanted) - 1)]
         present.update(hashes[nearest == hashes].tolist())
     found = {line: [it for it in _spellings(line) if index.key_hash(it) in present] for line in lines}

@@ -12,7 +12,7 @@ from jaxenc.job.constants import read_constant_arrays
 from jaxenc.job.fingerprint import Job
 from jaxenc.job.plan import Plan
 from jaxenc.job.request import Request, plain
-from jaxenc.job.rewrite import exclusions, fields, merge
+from jaxenc.job.rewrite import exclusions, fields, merge, partners
 from jaxenc.job.rewrite.merge import Part
 from jaxenc.job.rewrite.settings import RewriteSettings
 from jaxenc.job.rewrite.text import TextChange, embedded_fields
@@ -54,6 +54,8 @@ class RewriteRequest(Request):
         units = [
             unit for number, one in enumerate(self.inputs) for unit in Encoded(one, context).split(number)
         ]
+        with progress.reported(log, "matching the joined files"):
+            partners.check(self.inputs, units, _context(self.settings, self.parts, self.classes), log)
         manifests = [part.manifest for part in self.parts]
         size = sum(shard["bytes"] for one in manifests for shard in one["shards"])
         each = size // max(1, sum(one["written"] for one in manifests))

@@ -28,6 +28,7 @@ class Join(abc.ABC):
         self.spec, self.context, self._places = spec, context, places
         self.name = text.from_file_name(posixpath.basename(locations.public_name(spec.url).rstrip("/")))
         self._suffix = f"_{number + 1}" if number else ""
+        self._is_rewrite = context.stored_fields is not None
         self._stamp: str | None = None
 
     @abc.abstractmethod
@@ -77,19 +78,15 @@ class Join(abc.ABC):
     def find(self, sample: Sample) -> tuple[keys.Match, str, str] | None:
         """The partner, and the key and extension by which it was found."""
         for key, extension in map(keys.split_key, self.keys_of(sample)):
-            match = (
-                keys.find(self.index, key, self._places, exactly=self.context.stored_fields is not None)
-                if key
-                else None
-            )
-            if match:
+            if key and (match := keys.find(self.index, key, self._places, exactly=self._is_rewrite)):
                 return match, key, extension
         return None
 
     def add_to(self, sample: Sample) -> None:
         try:
             if (found := self.find(sample)) is None:
-                sample.notes.append(self.note("no_partner", f"found no partner in {self.name}"))
+                if not self._is_rewrite:  # There a table usually lists only the records that change.
+                    sample.notes.append(self.note("no_partner", f"found no partner in {self.name}"))
                 return
             match, key, extension = found
             sample.notes.append(self.found)
@@ -100,9 +97,7 @@ class Join(abc.ABC):
             sample.problem = f"in {self.name}, {error}"
 
     def _notes_on_a_partial_match(self, match: keys.Match, key: str) -> list[Note]:
-        notes = [
-            self.note("joined_by_name", f"were matched with {self.name} by the end of a path", warn=False)
-        ]
+        notes = [self.note("joined_by_name", f"matched {self.name} by the end of a path", warn=False)]
         if match.is_doubtful:
             message = (
                 f"took partners from different folders of {self.name}, none of them named as the input is"

@@ -4,7 +4,7 @@ import os
 import pickle
 import sqlite3
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxenc.errors import SampleError
@@ -76,24 +76,32 @@ def find(index: Index, key: str, places: Sequence[str], *, exactly: bool = False
     """The entries with this very key; else with the longest end of it; else with a key that ends in it.
 
     `places` are the names of the folder or archive in which `key` starts. Raises SampleError if there is
-    a choice.
+    a choice. With `exactly`, an entry may differ from `key` only by a path to one of those places.
     """
     path = _backwards(key)
-    if exactly:
-        return _entries(index, path, is_exact=True)
     end = len(path)
     while end:
         if match := _entries(index, path[:end], is_exact=end == len(path)):
             return match
-        end = path.rfind("/", 0, end - 1) + 1
+        end = 0 if exactly else path.rfind("/", 0, end - 1) + 1
     for place in places:
         if found := _longer(index, f"{path}{place}/", lambda _: True):
             return _entries(index, found, is_exact=False)
+    if exactly:
+        return None
     found = _longer(index, path, lambda it: _may_lie_in(it[len(path) :].split("/"), places, index))
     if not found or not (match := _entries(index, found, is_exact=False)):
         return None
     extra = _backwards(found[len(path) : -1])
     return match._replace(is_doubtful=not index.facts["shared_start"].startswith(extra))
+
+
+def other_than(index: Index, numbers: Collection[int], most: int) -> list[str]:
+    """The first keys that aren't those of the matches with these `number`s."""
+    firsts = index.all(
+        "select min(rowid), path from entries group by path order by 1 limit ?", len(numbers) + most
+    )
+    return [_backwards(path[:-1])[:-1] for number, path in firsts if number not in numbers][:most]
 
 
 def _longer(index: Index, path: str, fits: Callable[[str], bool]) -> str | None:

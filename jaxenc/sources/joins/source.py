@@ -4,9 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 
-from jaxenc import text
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.sources.base import Context, Input, Source, Unit
+from jaxenc.sources.base import Context, Source, Unit
 from jaxenc.sources.joins.folder import FolderJoin
 from jaxenc.sources.joins.join import Join
 from jaxenc.sources.joins.table import TableJoin
@@ -26,7 +25,7 @@ class Joined(Source):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.input, source.context)
-        self._source, self._joins = source, _joins_of(source.context, _places(source.input))
+        self._source, self._joins = source, joins_of(source.context, source.places())
 
     def split(self, index: int) -> Iterable[Unit]:
         for join in self._joins:
@@ -102,16 +101,17 @@ def leftovers(context: Context, counts: Mapping[str, int]) -> Iterator[str]:
 
     Records with one key count twice, so this is a lower bound.
     """
-    for join in _joins_of(context):
+    for join in joins_of(context):
         join.refresh()
         total = join.index.facts["keys"]
         if (left := total - counts.get(join.found.name, 0)) > 0:
-            yield f"At least {left:,} of the {counted(total, 'key')} in {join.name} went into no record."
+            some = f"At least {left:,} of the {total:,} keys" if left < total else "warning: every key"
+            yield f"{some} in {join.name} went into no record."
 
 
 def joined_classes(context: Context) -> list[str] | None:
     """None if no join gives `label`. Otherwise the class names that its table states, which may be none."""
-    for join in reversed(_joins_of(context)):
+    for join in reversed(joins_of(context)):
         join.refresh()
         if join.gives_label():
             return list(join.index.facts.get("classes", ()))
@@ -120,20 +120,13 @@ def joined_classes(context: Context) -> list[str] | None:
 
 def joined_fields(context: Context) -> list[str]:
     names = []
-    for join in _joins_of(context):
+    for join in joins_of(context):
         join.refresh()
         names += join.field_names()
     return names
 
 
-def _places(input: Input) -> list[str]:
-    """The names by which a joined file may call the place where the input's keys start."""
-    *above, name = text.from_file_name(locations.public_name(input.url)).rstrip("/").split("/")
-    names = [name] if input.format == "folder" else [name.partition(".")[0], *above[-1:]]
-    return list(filter(None, names))
-
-
-def _joins_of(context: Context, places: Sequence[str] = ()) -> list[Join]:
+def joins_of(context: Context, places: Sequence[str] = ()) -> list[Join]:
     specs = enumerate(context.joins.specs())
     return [
         (FolderJoin if spec.field else TableJoin)(spec, number, context, places) for number, spec in specs
