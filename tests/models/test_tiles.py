@@ -78,7 +78,7 @@ def test_clips_in_tiles_that_reach_past_the_edge_equal_the_whole_frames(tmp_path
 
 @pytest.mark.parametrize(
     ("family", "count", "batch"),
-    [("diffusers_kl", 2, 8), pytest.param("wan21", 1, 128, marks=pytest.mark.slow)],
+    [("diffusers_kl", 6, 24), pytest.param("wan21", 1, 128, marks=pytest.mark.slow)],
 )
 def test_a_tpus_convolutions_get_a_batch_that_fills_its_registers(family, count, batch, tmp_path):
     model, _ = loaded(family, tmp_path)

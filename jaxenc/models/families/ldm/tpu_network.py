@@ -3,6 +3,8 @@
 A TPU pads a batch to 8, so that 4 large pictures would take as much memory as 8 do.
 """
 
+import math
+
 import jax
 
 from jaxenc.models.families.ldm import autoencoder as ldm
@@ -15,10 +17,10 @@ _ROWS = 8
 
 def encode(encoder: ldm.Encoder, pixels: jax.Array) -> jax.Array:
     """What `encoder(pixels)` gives."""
-    if (most := _ROWS // len(pixels)) < 2:
+    if len(pixels) >= _ROWS:
         return encoder(pixels)
     height, width = (side >> len(encoder.down) - 1 for side in pixels.shape[1:3])
-    tiling = Tiling.of(height, width, most)
+    tiling = Tiling.of(height, width, _ROWS // math.gcd(len(pixels), _ROWS))
     x = encoder.conv_in.unpadded(tiling.with_edges(tiling.split(pixels)))
     for layer in encoder.layers():
         if isinstance(layer, ldm.ResnetBlock):
