@@ -61,6 +61,8 @@ def _trial_error(shape: tuple[int, ...], bias_shape: tuple[int, ...] | None, is_
     random, (count, length, _, width) = np.random.default_rng(0), shape
     q, k, v = (random.standard_normal(shape, np.float32).astype(jnp.bfloat16) for _ in range(3))
     bias = None if bias_shape is None else random.standard_normal(bias_shape, np.float32)
+    if bias is not None and bias.shape[1] == 1:  # A bias that the heads share is CLIP's causal mask.
+        bias = np.where(np.tri(length, dtype=bool), bias, np.float32(-1e30))
     lengths = random.integers(1, length + 1, count, np.int32) if is_padded else None
 
     def result(implementation: str) -> np.ndarray:

@@ -107,6 +107,7 @@ class Tokenizer:
     weights_hash: str
     """A SHA-256 of the weights and the architecture, whatever file they came from."""
     autoencoder: Autoencoder | None = dataclasses.field(repr=False)
+    """Its kernels are NumPy arrays. `jax.device_put` it before calling it yourself."""
 
     def encode(self, images: ArrayLike) -> np.ndarray:
         """uint8 `[..., H, W, 3]` -> int32 codes `[..., h, w]`, or a KL model's moments `[..., h, w, 2c]`.
