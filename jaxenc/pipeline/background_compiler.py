@@ -30,10 +30,16 @@ class BackgroundCompiler:
         self._thread = ThreadPoolExecutor(1, "jaxenc-compiler")
 
     def __call__(self, key: StepKey) -> CompiledStep:
-        return _PendingStep(self._steps.size(key), self._thread.submit(self._steps.step, key), self._waiting)
+        return _PendingStep(self._steps.size(key), self._thread.submit(self._compile, key), self._waiting)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _compile(self, key: StepKey) -> CompiledStep:
+        # An exiting Python first runs all that is queued, which after Ctrl-C could take minutes. By then
+        # it refuses new work, so this raises.
+        self._thread.submit(lambda: None)
+        return self._steps.step(key)
 
 
 @dataclasses.dataclass

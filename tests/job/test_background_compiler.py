@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 import threading
 import types
 
@@ -54,3 +56,30 @@ def test_the_first_batch_waits_and_raises_the_compilers_error():
 
     with pytest.raises(UnitError, match="out of memory"):
         encoded(compile, waiting, [COMMON])
+
+
+_INTERRUPTED_PROGRAM = """
+import threading, time, types
+from concurrent.futures import ThreadPoolExecutor
+from jaxenc.pipeline.background_compiler import BackgroundCompiler
+
+started = threading.Event()
+
+def compile(key):
+    print(key, flush=True)
+    started.set()
+    with ThreadPoolExecutor(1) as probe:
+        while True:  # Until Python begins to exit, and the probe raises.
+            probe.submit(time.sleep, 0.01).result()
+
+compiler = BackgroundCompiler(types.SimpleNamespace(size=lambda key: 1, step=compile), None)
+steps = [compiler(key) for key in ("first", "second", "third")]
+started.wait()
+"""
+
+
+def test_a_program_that_exits_does_not_compile_the_steps_in_the_queue():
+    """After Ctrl-C, the thread that would close the compiler is itself waiting for a step."""
+    command = [sys.executable, "-c", _INTERRUPTED_PROGRAM]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert done.stdout.split() == ["first"]
