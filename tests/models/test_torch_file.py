@@ -37,6 +37,14 @@ def test_reads_every_kind_of_tensor_and_passes_over_other_objects(kind):
 
 
 @pytest.mark.parametrize("kind", ["zip", "legacy"])
+def test_tensors_can_be_assigned_to(kind):
+    """A model's kernels are views of them, and Flax's `kernel[...] = value` writes in place."""
+    assert [
+        name for name, array in read(DATA / f"torch_{kind}.pt").items() if not array.flags.writeable
+    ] == []
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy"])
 def test_a_file_cut_anywhere_is_refused(kind, tmp_path):
     whole = (DATA / f"torch_{kind}.pt").read_bytes()
     for size in [*range(0, len(whole), 293), len(whole) - 1]:

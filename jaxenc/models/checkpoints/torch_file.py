@@ -20,6 +20,8 @@ import numpy as np
 from jaxenc.models.checkpoints import LazyWeights
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_READ_BYTES = 1 << 18
+"""A zip member is read through a copy, which at this size stays in the cache."""
 _DTYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
@@ -69,7 +71,7 @@ class _Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def read(self, read_storage: Callable[[str], bytes], order: bytes) -> np.ndarray:
+    def read(self, read_storage: Callable[[str], np.ndarray], order: bytes) -> np.ndarray:
         dtype, size = self.storage.dtype, self.storage.dtype.itemsize
         data = read_storage(self.storage.key)
         # Unlike `as_strided`, the constructor refuses a view that leaves its buffer.
@@ -126,14 +128,15 @@ def open_zipped(path: Path) -> Iterator[LazyWeights]:
         root = next(n for n in archive.namelist() if n.endswith("/data.pkl")).removesuffix("data.pkl")
 
         @functools.lru_cache(maxsize=1)  # Tensors that share a storage are neighbours.
-        def member(name: str) -> bytes:
+        def member(name: str) -> np.ndarray:
             info = archive.getinfo(root + name)
             if getattr(info, "CRC", None) == 0:  # torch can be told not to compute checksums.
                 del info.CRC
-            return archive.read(info)
+            with archive.open(info) as file:
+                return _read_writable(file, info.file_size)
 
-        order = member("byteorder") if f"{root}byteorder" in archive.namelist() else b"little"
-        tree = _Unpickler(io.BytesIO(member("data.pkl"))).load()
+        order = bytes(member("byteorder")) if f"{root}byteorder" in archive.namelist() else b"little"
+        tree = _Unpickler(io.BytesIO(bytes(member("data.pkl")))).load()
         yield _flatten(tree, lambda key: member(f"data/{key}"), order)
 
 
@@ -156,15 +159,24 @@ def open_legacy(path: Path) -> Iterator[LazyWeights]:
                 raise EOFError("it ends before its last tensor does")
 
         @functools.lru_cache(maxsize=1)
-        def storage(key: str) -> bytes:
+        def storage(key: str) -> np.ndarray:
             start, size = spans[key]
             file.seek(start)
-            return file.read(size)
+            return _read_writable(file, size)
 
         yield _flatten(tree, storage, b"little")
 
 
-def _flatten(tree: Any, read_storage: Callable[[str], bytes], order: bytes) -> LazyWeights:
+def _read_writable(file: IO[bytes], size: int) -> np.ndarray:
+    """`file.read(size)`, in memory that can be assigned to, since a model's kernels are views of it."""
+    data, filled = np.empty(size, np.uint8), 0
+    while part := file.read(min(_READ_BYTES, size - filled)):
+        data.data[filled : filled + len(part)] = part
+        filled += len(part)
+    return data[:filled]
+
+
+def _flatten(tree: Any, read_storage: Callable[[str], np.ndarray], order: bytes) -> LazyWeights:
     """Every tensor under string keys, by its dotted path. An optimiser's are under numbers."""
     weights: LazyWeights = {}
     seen: set[int] = set()
