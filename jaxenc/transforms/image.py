@@ -256,6 +256,10 @@ def _is_narrowed(image: Image.Image) -> bool:
 def _load(image: Image.Image) -> Image.Transpose | None:
     """Decodes the pixels, and returns the turn that sets them upright."""
     image.load()
+    return turn_of(image)
+
+
+def turn_of(image: Image.Image) -> Image.Transpose | None:
     return _turn(type(image).getexif, image)
 
 

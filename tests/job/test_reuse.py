@@ -398,3 +398,18 @@ def test_digests_hold_no_trace_of_where_the_input_lay(run):
         run(f"{place}.out", input=f"{place}/t.csv")
     first, second = (json.loads(Path(f"{place}.out/manifest.json").read_text()) for place in "ab")
     assert first == second
+
+
+def test_a_picture_in_memory_is_known_by_its_pixels_and_its_turn(cli, status):
+    def rows(exif):
+        picture = Image.fromarray(noise(0))
+        picture.info["exif"] = exif
+        return [{"image": picture}]
+
+    turned = Image.Exif()
+    turned[0x112] = 6
+    options = {"model": "pixels", "resolution": 16}
+    assert len(jaxenc.encode(rows(b"Exif\0\0broken"), "old", **options)) == 1
+    new = jaxenc.encode(rows(turned.tobytes()), "new", reuse="old", **options)
+    np.testing.assert_array_equal(new[0]["image_codes"], np.rot90(noise(0), -1))
+    assert status("new")["reused"] == 0

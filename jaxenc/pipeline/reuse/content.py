@@ -11,7 +11,7 @@ from jaxenc.models.encoder import Task
 from jaxenc.sources.sample import File, Sample
 from jaxenc.storage import locations
 from jaxenc.storage.streams import open_uncached
-from jaxenc.transforms import fetch, slots
+from jaxenc.transforms import fetch, image, slots
 from jaxenc.transforms.layout import Roles, Slot
 from jaxenc.transforms.pictures import Decoded
 
@@ -81,8 +81,8 @@ def _joined(digests: list[bytes], remark: str) -> bytes:
 def _of_slot(sample: Sample, slot: Slot) -> bytes:
     data: Any = slots.content(sample, slot)
     if isinstance(data, Image.Image):
-        # Its orientation and its colour profile are among these.
-        return _joined([_of_pixels(data)], repr((sorted(data.info.items(), key=repr), dict(data.getexif()))))
+        # Its colour profile is in `info`.
+        return _joined([_of_pixels(data)], repr((sorted(data.info.items(), key=repr), image.turn_of(data))))
     if isinstance(data, File):
         urls = data.frames or (data.url,)
         digest = _joined(list(map(_of_file, urls, locations.stamps(urls))), "frames" if data.frames else "")
