@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+_ESTIMATE = re.compile(r'"estimated_cycles":"(\d+)"')
+_NO_ESTIMATE = 2**62
+"""For an operation that it hasn't costed, the compiler may give about the largest int64."""
 
 
 class Operation(NamedTuple):
@@ -27,7 +30,7 @@ def operations(program: str) -> list[Operation]:
                 yield from within(loop[2], times * _trip_count(bodies[loop[1]]))
             elif call := re.search(r" call\(.*to_apply=%([\w.-]+)", line):
                 yield from within(call[1], times)
-            elif estimate := re.search(r'"estimated_cycles":"(\d+)"', line):
+            elif (estimate := _ESTIMATE.search(line)) and int(estimate[1]) < _NO_ESTIMATE:
                 yield Operation(line.strip(), times * int(estimate[1]))
 
     try:

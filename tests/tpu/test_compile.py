@@ -86,6 +86,10 @@ def test_the_real_compilers_nested_loops_are_counted():
     assert program.collectives(excerpt) == []
 
 
+def test_an_operation_that_the_compiler_has_not_costed_is_left_out():
+    assert program.estimated_cycles(PROGRAM.replace('"5000"', f'"{2**63 - 1}"')) == 700
+
+
 def test_a_loop_of_unknown_length_gives_no_estimate():
     unknown = PROGRAM.replace("constant(7)", "get-tuple-element(%p), index=1")
     assert compiling._estimate(unknown, 1).startswith("none ")
