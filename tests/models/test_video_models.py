@@ -97,8 +97,9 @@ def test_clips_are_cut_to_a_valid_count_and_padded_to_few_lengths(wan21):
     frames, shapes = [np.full((16, 24, 3), i, np.uint8) for i in range(81)], set()
     for count in range(1, 82):
         sample = CutSample([Picture("video", [frames[:count]] * 2, True, True)], {}.get, [])
-        ((items, ((name, spec),)),) = encoder.prepare(sample)
+        ((items, ((name, spec),), images),) = encoder.prepare(sample)
         kept = count - (count - 1) % 4
+        assert images == 2 * kept
         assert (name, spec.shape, len(items)) == ("video_moments", (2, 1 + kept // 4, 4, 6, 32), 2)
         assert spec.axes == ("view", "time", "height", "width", "channel")
         assert [note.name for note in sample.notes] == ([] if kept == count else ["cut_clips"])
