@@ -77,6 +77,7 @@ def _find_inputs(settings: ConvertSettings, store: Store, reporter: Reporter) ->
 class _Run:
     def __init__(self, request: Request, store: Store, cluster: Cluster, reporter: Reporter) -> None:
         self._request, self._store, self._cluster, self._log = request, store, cluster, reporter.log
+        self._phase = reporter.phase
         self._worker, self._is_stale = Worker(request, store, cluster, reporter), False
 
     def to_the_end(self) -> Outcome:
@@ -84,6 +85,7 @@ class _Run:
         try:
             plan, progress, remaining = self._open()
             worker.run(plan, progress, remaining[cluster.index :: cluster.count])
+            self._phase("finishing")
             cluster.gather("done", True)
             verdict = cluster.broadcast(
                 "verdict", cluster.index == 0 and self._close(plan, progress, remaining)
