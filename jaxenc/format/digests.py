@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from jaxenc.format.index import key_hash
 from jaxenc.format.notes import Note
 from jaxenc.storage.store import Store, checksum
 
@@ -98,7 +99,7 @@ def _frozen(value: Any) -> Any:
 
 
 def short_key(key: str) -> int:
-    return xxh3_64_intdigest(key.encode(errors="replace")) & 0xFFFFFFFF
+    return key_hash(key) & 0xFFFFFFFF
 
 
 def sample_row(key: str, running: int) -> bytes:
