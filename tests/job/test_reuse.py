@@ -1,33 +1,23 @@
 """`encode --reuse`: a new dataset that copies what an old one holds."""
 
-import json
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from making import ROOT, assert_same_records, captioned, column, noise, png, saved, serve, shard_bytes, write
+from making import ROOT, assert_same_records, captioned, column, noise, png, saved, shard_bytes, write
 from making import tar_bytes as tar
 from PIL import Image
+from reusing import (
+    run_fixture,  # noqa: F401 - The fixture `run`.
+    spoil,
+)
 from videos import movie
 
 import jaxenc
-from jaxenc.format import digests
-from jaxenc.pipeline.reuse import lookup
-from jaxenc.sources.tables import disk_index
 
 T5 = f"--text_model={ROOT}/tests/stored/format_2/t5"
-
-
-@pytest.fixture
-def run(cli):
-    def run(output, *flags, input="d", exit=0):
-        fixed = ("--model=pixels", "--resolution=16", "--retries=0", "--allow_private_urls")
-        return cli("encode", f"--input={input}", f"--output={output}", *fixed, *flags, exit=exit).err
-
-    return run
 
 
 @pytest.fixture
@@ -56,11 +46,6 @@ def update(run, status, computed):
 
 def by_key(folder):
     return {record["key"]: record for record in jaxenc.open_dataset(folder)}
-
-
-def spoil(folder, record):
-    (shard,) = (it for it in Path(folder).glob("*array_record*") if record.tobytes() in it.read_bytes())
-    shard.write_bytes(shard.read_bytes().replace(record.tobytes(), bytes(record.nbytes)))
 
 
 def test_only_new_content_is_decoded_whatever_names_and_dates_say(run, update, cli):
@@ -228,49 +213,6 @@ def test_lost_digests_cost_only_reuse_and_a_rerun_restores_them(run, update, cli
     assert update()["reused"] == 4
 
 
-def url_table(server, count):
-    write({"t.csv": "url,caption\n" + "".join(f"{server.url}/{n}.png,c{n}\n" for n in range(count))})
-
-
-def asked(server):
-    numbers = sorted(int(path[1:-4]) for path in server.requests)
-    server.requests.clear()
-    return numbers
-
-
-def test_after_an_outage_only_the_lost_urls_are_requested(run, status):
-    good, lost = {f"/{n}.png": png(n) for n in range(20)}, [n for n in range(20) if n % 5 < 2]
-    with serve(good | {f"/{n}.png": (403 if n else 500, b"") for n in lost}) as server:
-        url_table(server, 21)
-        run("old", input="t.csv")
-        assert (status("old")["skipped"], asked(server)) == (9, list(range(21)))
-        server.routes = good
-        run("new", "--reuse=old", input="t.csv")
-        assert asked(server) == lost
-        run("fresh", input="t.csv")
-        assert shard_bytes("new") == shard_bytes("fresh")
-        assert status("new")["skipped_samples"] == status("fresh")["skipped_samples"]
-        asked(server)
-        server.routes["/20.png"] = png(20)
-        run("newer", "--reuse=new", "--where=width > 8", input="t.csv")
-        assert (asked(server), status("newer")["written"]) == ([], 20)
-        run("retried", "--reuse=newer", "--retry_urls", input="t.csv")
-        assert (asked(server), status("retried")["written"]) == ([20], 21)
-        spoil("new", jaxenc.open_dataset("new")[3]["image_codes"])
-        run("mended", "--reuse=new", input="t.csv")
-        assert (asked(server), shard_bytes("mended")) == ([3], shard_bytes("fresh"))
-
-
-def test_retry_urls_overrules_the_download_cache(run, status):
-    with serve({"/0.png": png(0)}) as server:
-        url_table(server, 2)
-        run("old", "--download_cache=cache", input="t.csv")
-        server.routes["/1.png"] = png(1)
-        run("new", "--download_cache=cache", "--retry_urls", input="t.csv")
-    assert status("new")["written"] == 2
-    assert "no effect" in run("other", "--retry_urls", input="t.csv", exit=2)
-
-
 def test_an_unfinished_job_can_be_reused_and_old_is_needed_only_until_the_end(run, update, status):
     write({"a.tar": tar(captioned([0, 1])), "b.tar": tar(captioned([2, 3]))[:2600]})
     both = {"input": "{a,b}.tar"}
@@ -350,54 +292,6 @@ def test_release_1s_unchanged_units_are_reused_whole(cli, status, tmp_path, comp
     shutil.rmtree("finished/jaxenc-progress")
     said = cli("encode", "--config=job.yaml", "--output=none", "--model=tiny", "--reuse=finished").err
     assert "can't use 2 shards" in said
-
-
-def test_a_refused_rerun_names_the_files_and_gives_a_command_that_works(run, cli, status):
-    write(captioned(range(4)), "my photos")
-    run("out", "--where=caption != 'a b'", input="my photos")
-    write({"0001.png": png(50), "00015.png": png(51), "00015.txt": "new"}, "my photos")
-    os.remove("my photos/0003.png")
-    said = run("out", "--where=caption != 'a b'", input="my photos", exit=2)
-    assert "0001.png or 0001.txt has changed; 00015.png or 00015.txt is new; 0003 is gone" in said
-    cli(*shlex.split(said.splitlines()[-1])[1:])
-    assert (status("out-2")["written"], status("out-2")["reused"]) == (4, 2)
-    assert "--reuse" not in run("out", "--resolution=8", input="my photos", exit=2)
-
-
-def test_a_rerun_warns_of_changed_files_behind_a_finished_table(run):
-    write({f"{n}.png": png(n) for n in range(4)} | {"t.csv": "image\n0.png\n1.png\n2.png\n3.png\n4.png\n"})
-    run("out", input="t.csv")
-    os.utime("0.png", (1, 1))
-    assert "warning" not in run("out", input="t.csv")
-    write({"1.png": png(50)})
-    os.remove("2.png")
-    said = run("out", input="t.csv")
-    assert "2 files" in said and "1.png has changed" in said and "2.png is gone" in said
-    assert "--reuse=out" in said
-
-
-def test_the_table_on_disk_finds_every_digest(monkeypatch):
-    monkeypatch.setattr(lookup, "_LEAST_BATCH", 50)
-    monkeypatch.setattr(lookup, "_MOST_REPEATS", 7)
-    random, shards = np.random.default_rng(0), []
-    for _ in range(60):
-        rows = np.zeros(200, digests.ROW)
-        rows["pictures"], rows["text"] = random.integers(1, 2**64, (200, 2), np.uint64), 2**64 - 1
-        shards.append(digests.Digests(rows, [], np.zeros(0)))
-    index = disk_index.temporary(lambda database: lookup.build(database, [*shards, None], 12_000))
-    for shard, position in random.integers(0, 60, (200, 2)).tolist():
-        found = lookup.find(index, shards[shard].rows["pictures"][position].tobytes())
-        assert found[["shard", "position"]].tolist() == [(shard, position)]
-    assert lookup.find(index, b"\xff" * 16)["position"].tolist() == list(range(7))
-    assert (len(lookup.find(index, b"\x01" * 16)), index.facts["without_digests"]) == (0, [60])
-
-
-def test_digests_hold_no_trace_of_where_the_input_lay(run):
-    for place in "ab":
-        write({"0.png": png(0), "t.csv": "image\n0.png\n"}, place)
-        run(f"{place}.out", input=f"{place}/t.csv")
-    first, second = (json.loads(Path(f"{place}.out/manifest.json").read_text()) for place in "ab")
-    assert first == second
 
 
 def test_a_picture_in_memory_is_known_by_its_pixels_and_its_turn(cli, status):
