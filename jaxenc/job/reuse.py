@@ -69,12 +69,9 @@ def open_old(request: Request, log: Log) -> Old | None:
             found = ["the old dataset was made without it"]
         elif encoder.reads_pictures:
             found += _other_cutting(then, request.job)
-        if not found and (others := {dtype for role, dtype in stored if role == spec.role}) - {spec.dtype}:
-            found = (
-                []
-                if spec.dtype in others
-                else differences({"store_dtype": min(others)}, {"store_dtype": spec.dtype})
-            )
+        old_dtypes = {dtype for role, dtype in stored if role == spec.role}
+        if not found and old_dtypes and spec.dtype not in old_dtypes:
+            found = differences({"store_dtype": min(old_dtypes)}, {"store_dtype": spec.dtype})
         if found:
             reasons[encoder.name] = "; ".join(found)
         else:
