@@ -1,14 +1,17 @@
-"""jaxenc's models beside taming and diffusers in PyTorch, torch.compile and ONNX Runtime.
+"""jaxenc's models beside taming and diffusers in PyTorch, torch.compile, ONNX Runtime and OpenVINO.
 
     python benchmarks/model_speed.py --photos=FOLDER --peer_python=PYTHON [--rows encode sd-vae ...]
 
-PYTHON needs the packages that model_peers.py lists. All sides get the same full-size seeded weights
-and 256 px photographs, and take turns, so that a noisy machine slows them alike. A GPU is used if JAX
-finds one; otherwise every core that the process may use. Exits 1 if `exact` codes disagree with taming's.
+PYTHON needs the packages that model_peers.py lists. The SD VAE is the trained one, and the others are full
+size with seeded weights. All sides get the same weights and 256 px photographs, and take turns, so that a
+noisy machine slows them alike. The first round finds each engine's best setting of threads. A GPU is used if
+JAX finds one; otherwise every core that the process may use. Exits 1 if an `exact` encoding disagrees with a
+peer's.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -26,13 +29,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from model_work import JobStep, checkpoint, encode_seconds, items_of, seconds
 
 import jaxenc
 from jaxenc.models import backend, steps
-from jaxenc.models.encoders.pictures import default_batch_size
-from jaxenc.models.encoders.protocol import ItemType
+from jaxenc.models.encoders.pictures import PictureEncoder
 
 SIDE = 256
+Side = Callable[[], tuple[float, np.ndarray | None]]
+"""Takes a turn. Returns its images a second, and its results for the first photographs."""
 
 
 class Row(NamedTuple):
@@ -47,6 +52,7 @@ class Row(NamedTuple):
 ROWS = {
     "encode": Row("whole encode, f16, exact", "f16", whole=True),
     "encode-fast": Row("whole encode, f16, fast; peers in bfloat16", "f16", "fast", whole=True),
+    "encode-sd-vae": Row("whole encode, SD VAE, exact", "sd-vae", whole=True),
     "f16": Row("f16 encoding, exact", "f16"),
     "vq-f8": Row("vq-f8 encoding, exact", "vq-f8"),
     "sd-vae": Row("SD VAE encoding, exact", "sd-vae"),
@@ -77,114 +83,111 @@ class Bench:
         tar, output = self.work / f"photos-{count}.tar", self.work / "output"
         self.ask("pack", tar, list(itertools.islice(itertools.cycle(self.photos), count)))
         shutil.rmtree(output, ignore_errors=True)
-        flags = dict(input=tar, output=output, model=model, precision=precision, resolution=SIDE)
-        command = [sys.executable, "-m", "jaxenc", "encode", *(f"--{k}={v}" for k, v in flags.items())]
-        start = time.perf_counter()
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        return time.perf_counter() - start
+        return encode_seconds(input=tar, output=output, model=model, precision=precision, resolution=SIDE)
 
     def read_output(self) -> np.ndarray:
-        """The last command's codes, as TFDS reads them."""
-        import tensorflow_datasets as tfds
+        """The last command's pixels, codes or moments."""
+        records = itertools.islice(jaxenc.open_dataset(self.work / "output"), len(self.photos))
+        return np.stack([record.get("image_moments", record.get("image_codes")) for record in records])
 
-        source = tfds.builder_from_directory(self.work / "output").as_data_source(split="train")
-        return np.stack([source[i]["image_codes"] for i in range(min(len(source), len(self.photos)))])
-
-    def whole_command(self, row: Row) -> Callable[[], float]:
+    def whole_command(self, row: Row, model: Path) -> Side:
         """The steady state: what more images add to a job, so that starting up cancels out."""
         few, more = self.turn, self.turn * self.flags.job_turns
-        model = self.work / row.model
         self.run_command(model, row.precision, few)  # Fills the compilation cache.
 
-        def rate() -> float:
+        def turn() -> tuple[float, np.ndarray]:
             short = self.run_command(model, row.precision, few)
-            return more / (self.run_command(model, row.precision, few + more) - short)
+            return more / (self.run_command(model, row.precision, few + more) - short), self.read_output()
 
-        return rate
+        return turn
 
-    def step_alone(self, row: Row, inputs: np.ndarray) -> Callable[[], float]:
-        model = jaxenc.load_tokenizer(self.work / row.model).autoencoder
-        make = steps.decode_step if row.decode else steps.encode_step
-        fn, params = make(model, "signed", row.precision, jax.default_backend())
+    def encoding(self, row: Row, model: Path) -> Side:
+        encoder = PictureEncoder(jaxenc.load_tokenizer(model, precision=row.precision), [(SIDE, SIDE)])
+        items = [item for image in self.images for item in items_of(encoder, image[None])]
+        step = JobStep(encoder, items[0])
+        calls = -(-2 * self.turn // step.size)
+
+        def turn() -> tuple[float, np.ndarray]:
+            start = time.perf_counter()
+            results = step(items, calls)
+            return calls * step.size / (time.perf_counter() - start), results
+
+        return turn
+
+    def decoding(self, row: Row, model: Path, codes: np.ndarray) -> Side:
+        autoencoder = jaxenc.load_tokenizer(model).autoencoder
+        fn, params = steps.decode_step(autoencoder, "signed", row.precision, jax.default_backend())
         params = jax.device_put(params, NamedSharding(self.mesh, P()))
         step = jax.jit(
             jax.shard_map(fn, mesh=self.mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False)
         )
-        item = ItemType((SIDE, SIDE, 3), "uint8")
-        size = self.mesh.size * default_batch_size(model.architecture, item, row.precision, jax.devices()[0])
-        batch, calls = inputs[np.arange(size) % len(inputs)], -(-2 * self.turn // size)
+        size = self.mesh.size if jax.default_backend() == "cpu" else 32
+        batch, calls = codes[np.arange(size) % len(codes)], 2 * self.turn // size
         jax.block_until_ready(step(params, batch))
 
-        def rate() -> float:
-            start = time.perf_counter()
-            jax.device_get([step(params, batch) for _ in range(calls)])
-            return calls * size / (time.perf_counter() - start)
+        def turn() -> tuple[float, None]:
+            taken = seconds(lambda: jax.device_get([step(params, batch) for _ in range(calls)]))
+            return calls * size / taken, None
 
-        return rate
+        return turn
 
-    def load_peers(self, row: Row, engines: list[str]) -> list[str]:
-        dtype = "float32" if row.precision == "exact" else "bfloat16"
-        return self.ask("load", row.model, row.decode, dtype, engines, self.work / "inputs.npy")
-
-    def taming_codes(self, row: Row, count: int) -> np.ndarray:
-        """From eager PyTorch, at the row's precision. They are kept in the work folder."""
-        path = self.work / f"{row.model}-{row.precision}-{count}-{jax.default_backend()}.npy"
-        if not path.exists():
-            self.ask("save_outputs", self.load_peers(row, ["eager"])[0], count, path)
-        return np.load(path)
-
-    def codes_hold(self, row: Row) -> bool:
-        ours = self.read_output()
-        reference = self.taming_codes(row._replace(precision="exact"), len(ours))
-        agreement = (ours == reference).mean()
-        print(
-            f"  TFDS reads the output. Of {ours.size} codes ({len(np.unique(reference))} distinct),"
-            f" {agreement:.2%} equal taming's in float32"
-        )
-        if row.precision == "fast":
-            theirs = (self.taming_codes(row, len(ours)) == reference).mean()
-            print(f"  Of taming's own in bfloat16, {theirs:.2%} do")
-        return row.precision == "fast" or agreement >= 0.995
+    def peer_turn(self, setting: str) -> tuple[float, np.ndarray]:
+        return self.ask("rate", setting, self.turn, path := self.work / "outputs.npy"), np.load(path)
 
     def run(self, row: Row) -> bool:
-        if not (self.work / row.model).exists():
-            self.ask("write_checkpoint", row.model)
-        inputs = (
-            np.random.default_rng(0).integers(16384, size=(64, 16, 16), dtype=np.int32)
-            if row.decode
-            else self.images
-        )
-        np.save(self.work / "inputs.npy", inputs)
-        sides = {"jaxenc": self.whole_command(row) if row.whole else self.step_alone(row, inputs)}
-        for setting in self.load_peers(row, self.flags.engines):
-            sides[setting] = lambda setting=setting: self.ask("rate", setting, self.turn)
-        rates: dict[str, list[float]] = {name: [] for name in sides}
-        for _, name in itertools.product(range(self.flags.rounds), sides):
-            rates[name].append(sides[name]())
+        model, inputs = checkpoint(row.model, self.work, self.flags.peer_python), self.work / "inputs.npy"
+        if row.decode:
+            np.save(
+                inputs, codes := np.random.default_rng(0).integers(16384, size=(64, 16, 16), dtype=np.int32)
+            )
+            sides = {"jaxenc": self.decoding(row, model, codes)}
+        else:
+            np.save(inputs, self.images)
+            sides = {"jaxenc": (self.whole_command if row.whole else self.encoding)(row, model)}
+        dtype = "float32" if row.precision == "exact" else "bfloat16"
+        for setting in self.ask("load", row.model, model, row.decode, dtype, self.flags.engines, inputs):
+            sides[setting] = functools.partial(self.peer_turn, setting)
+        first = {name: side() for name, side in sides.items()}
+        rates = {name: [rate] for name, (rate, _) in first.items()}
+        best = {name.partition(",")[0]: name for name in sorted(rates, key=rates.__getitem__)}
+        for _, name in itertools.product(range(self.flags.rounds - 1), sides):
+            if name in best.values():
+                rates[name].append(sides[name]()[0])
 
         print(f"\n{row.title}\n  {'':<30}{'images/s':>9}  {'range':<16}jaxenc is")
         medians = {name: statistics.median(values) for name, values in rates.items()}
-        fastest = max(list(medians)[1:], key=medians.__getitem__, default=None)
+        fastest, holds = max(list(medians)[1:], key=medians.__getitem__, default=None), True
         for name, values in rates.items():
-            ratio = "" if name == "jaxenc" else f"{medians['jaxenc'] / medians[name]:.2f}x"
-            spread = f"{min(values):.2f} to {max(values):.2f}"
-            remark = "  (the fastest peer)" if name == fastest else ""
-            print(f"  {name:<30}{medians[name]:>9.2f}  {spread:<16}{ratio}{remark}")
-        return not row.whole or self.codes_hold(row)
+            line = f"  {name:<30}{medians[name]:>9.2f}  {f'{min(values):.2f} to {max(values):.2f}':<16}"
+            if name != "jaxenc":
+                line += f"{medians['jaxenc'] / medians[name]:.2f}x"
+                if not row.decode:
+                    agrees, figure = agreement(first["jaxenc"][1], first[name][1])
+                    line, holds = f"{line}  {figure}", holds and agrees
+            print(line + "  (the fastest peer)" * (name == fastest))
+        return holds or row.precision == "fast"
+
+
+def agreement(ours: np.ndarray, theirs: np.ndarray) -> tuple[bool, str]:
+    count = min(len(ours), len(theirs))
+    ours, theirs = ours[:count].ravel(), theirs[:count].ravel()
+    if ours.dtype.kind != "f":
+        share = (ours == theirs).mean()
+        return share >= 0.995, f"{share:.2%} of {ours.size} codes equal"
+    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    return error < 1e-3, f"moments differ by {error:.1e} of the largest"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    engines = ["eager", "compile", "onnx"]
+    engines = ["eager", "compile", "onnx", "openvino"]
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photographs")
     parser.add_argument("--peer_python", default=sys.executable)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--job_turns", type=int, default=15, help="the timed job's size, in peers' turns")
-    parser.add_argument("--work", type=Path, help="keeps checkpoints and exports (2 GB) for the same photos")
+    parser.add_argument("--work", type=Path, help="keeps the checkpoints and exports between runs")
     flags = parser.parse_args()
 
     sys.stdout.reconfigure(line_buffering=True)

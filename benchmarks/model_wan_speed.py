@@ -28,6 +28,7 @@ from check_full_size import photographs
 
 ROWS = {"stills": (1, 256), "clips": (17, 128)}
 """Frames and side."""
+MODEL = "wan2.1"
 
 
 def clips_for(row: str, count: int) -> np.ndarray:
@@ -39,10 +40,9 @@ def clips_for(row: str, count: int) -> np.ndarray:
 def serve_peer(work: Path) -> None:
     """Answers each line `[row, cores, layout, threads]` with the seconds of one turn."""
     import torch
-    from originals import FULL_SIZE, build, save
+    from diffusers import AutoencoderKLWan
 
-    contiguous = build(FULL_SIZE["wan2.1"], {})
-    save(contiguous, FULL_SIZE["wan2.1"], work)
+    contiguous = AutoencoderKLWan.from_pretrained(work / MODEL)
     models = {"contiguous": contiguous, "channels last": copy.deepcopy(contiguous)}
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
     for weight in models["channels last"].parameters():
@@ -70,25 +70,25 @@ def serve_peer(work: Path) -> None:
         print(seconds, flush=True)
 
 
-def job_step(work: Path, row: str) -> Callable[[], Any]:
-    """The step that a job runs, on one item for each CPU device. It is compiled by its first call."""
-    import jax
-    from jax.sharding import Mesh, NamedSharding
-    from jax.sharding import PartitionSpec as P
+def job_step(work: Path, row: str, count: int) -> Callable[[], tuple[np.ndarray, float]]:
+    """Runs a job's step on `count` clips or stills. Returns their moments, and the seconds."""
+    from model_work import JobStep, items_of
 
     import jaxenc
     from jaxenc.models.encoders.pictures import PictureEncoder
 
     frames, side = ROWS[row]
-    encoder = PictureEncoder(jaxenc.load_tokenizer(work, precision="exact"), [(side, side)], frames=frames)
-    item, mesh = encoder.clip_item(side, side), Mesh(jax.devices(), ["data"])
-    function, params = encoder.step(item, "cpu")
-    params = jax.device_put(params, NamedSharding(mesh, P()))
-    step = jax.jit(
-        jax.shard_map(function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"), check_vma=False)
-    )
-    batch = clips_for(row, mesh.size).reshape(-1, *item.shape)
-    return lambda: jax.device_get(step(params, batch))[0][0]
+    tokenizer = jaxenc.load_tokenizer(work / MODEL, precision="exact")
+    encoder = PictureEncoder(tokenizer, [(side, side)], frames=frames)
+    items = [item for clip in clips_for(row, count) for item in items_of(encoder, clip)]
+    step = JobStep(encoder, items[0])
+
+    def run() -> tuple[np.ndarray, float]:
+        start = time.perf_counter()
+        moments = step(items)[: len(items)]
+        return moments, (time.perf_counter() - start) * len(items) / step.size
+
+    return run
 
 
 def compare(row: str, work: Path, ask: Callable[..., float], cores: int, flags: argparse.Namespace) -> bool:
@@ -99,19 +99,19 @@ def compare(row: str, work: Path, ask: Callable[..., float], cores: int, flags: 
     if flags.compile:
         settings.append(("channels last, torch.compile", 1))
         ask(row, 1, *settings[-1])
+    ask("stills", 1, *settings[0])  # PyTorch's first call is slower.
     trials = {setting: ask(row, cores, *setting) for setting in settings}
     for (layout, threads), seconds in trials.items():
         print(f"  trial of diffusers, {layout}, threads an item {threads}: {seconds:.2f} s")
-    best, step = min(trials, key=trials.__getitem__), job_step(work, row)
-    got, want = step().ravel(), np.load(work / "moments.npy").ravel()
-    error = np.abs(got - want).max() / np.abs(want).max()
+    best, step = min(trials, key=trials.__getitem__), job_step(work, row, cores)
     ours, theirs = [], [trials[best]]
     for turn in range(flags.rounds):
         if turn:
             theirs.append(ask(row, cores, *best))
-        start = time.perf_counter()
-        step()
-        ours.append(time.perf_counter() - start)
+        got, taken = step()
+        ours.append(taken)
+    want = np.load(work / "moments.npy").ravel()
+    error = np.abs(got.ravel() - want).max() / np.abs(want).max()
     for name, seconds in (("diffusers", theirs), ("jaxenc", ours)):
         print(f"  {name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
     ratio = statistics.median(theirs) / statistics.median(ours)
@@ -126,6 +126,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     parser.add_argument("--quick", action="store_true", help="try only channels last, with an item a core")
+    parser.add_argument("--work", type=Path, help="keeps the checkpoint between runs")
     parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.serve:
@@ -133,6 +134,7 @@ def main() -> int:
         return 0
 
     import jax
+    from model_work import checkpoint
 
     from jaxenc.models import backend
 
@@ -140,7 +142,9 @@ def main() -> int:
     jax.config.update("jax_platforms", "cpu")
     backend.prepare_backend()
     print(f"jax {jax.__version__} on {jax.device_count()} CPU devices")
-    with tempfile.TemporaryDirectory() as work:
+    with tempfile.TemporaryDirectory() as scratch:
+        work = flags.work or Path(scratch)
+        checkpoint(MODEL, work, flags.peer_python)
         command = [flags.peer_python, __file__, f"--serve={work}"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 
@@ -152,9 +156,7 @@ def main() -> int:
                 return float(answer())
 
             answer()
-            return int(
-                not all([compare(row, Path(work), ask, jax.device_count(), flags) for row in flags.rows])
-            )
+            return int(not all([compare(row, work, ask, jax.device_count(), flags) for row in flags.rows]))
 
 
 if __name__ == "__main__":
