@@ -65,16 +65,25 @@ class Conv(nnx.Module):
         return (y + self.bias[None, None, None]).astype(kernel.dtype)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """`softmax(q kᵀ / √c) v` for arrays `[n, positions, c]`, a block of queries at a time."""
-    fused = fused_attention.attend(q[:, :, None], k[:, :, None], v[:, :, None], scale=q.shape[-1] ** -0.5)
-    if fused is not None:
-        return fused[:, :, 0]
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, inside: jax.Array | None = None) -> jax.Array:
+    """`softmax(q kᵀ / √c) v` for arrays `[n, positions, c]`, a block of queries at a time.
+
+    `inside[n, ...]` says which keys count, if not all do. The others may hold anything.
+    """
+    if inside is None:
+        fused = fused_attention.attend(q[:, :, None], k[:, :, None], v[:, :, None], scale=q.shape[-1] ** -0.5)
+        if fused is not None:
+            return fused[:, :, 0]
+    else:
+        inside = inside.reshape(len(k), 1, -1)
+        v = jnp.where(inside.swapaxes(1, 2), v, 0)
 
     def block(queries: jax.Array) -> jax.Array:
         scores = jnp.einsum(
             "nqc,nkc->nqk", queries, k, precision=passes_for(k), preferred_element_type=jnp.float32
         )
+        if inside is not None:
+            scores = jnp.where(inside, scores, -jnp.inf)
         return jnp.matmul(
             jax.nn.softmax(scores * q.shape[-1] ** -0.5).astype(v.dtype), v, precision=passes_for(v)
         )

@@ -4,13 +4,16 @@ Each comes with its weights, which it takes as an argument so that they aren't b
 A model's family chooses the network for the platform: its tuned one on a CPU, XLA's own layers elsewhere.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxenc.models.families.protocol import Autoencoder, PixelRange, Precision, steps_of
+from jaxenc.models import flat
+from jaxenc.models.families.protocol import Architecture, Autoencoder, PixelRange, Precision, steps_of
+from jaxenc.models.tiles import take_rows
 
 EncodeFn = Callable[[Any, jax.Array], tuple[jax.Array, jax.Array]]
 DecodeFn = Callable[[Any, jax.Array], jax.Array]
@@ -92,18 +95,88 @@ def encode_clip_step(
     stride = model.architecture.time_stride
 
     def encode(encoder: Any, clips: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def advance(history: Any, start: jax.Array) -> tuple[Any, jax.Array]:
-            frames = jax.lax.dynamic_slice_in_dim(clips, start, stride, axis=1, allow_negative_indices=False)
-            moments, history = encode_chunk(encoder, frames, history)
-            return history, moments[:, 0]
-
-        moments, history = encode_chunk(encoder, clips[:, :1], None)
-        if clips.shape[1] > 1:
-            _, later = jax.lax.scan(advance, history, jnp.arange(1, clips.shape[1], stride))
-            moments = jnp.concatenate([moments, later.swapaxes(0, 1)], axis=1)
+        moments = _chunk_by_chunk(functools.partial(encode_chunk, encoder), clips, stride)
         return moments, jnp.isfinite(moments).all(axis=(1, 2, 3, 4))
 
     return for_platform(encode, platform), params
+
+
+def encode_flat_step(
+    model: Autoencoder,
+    pixel_range: PixelRange,
+    precision: Precision,
+    platform: str,
+    sizes: tuple[flat.Size, ...],
+) -> tuple[EncodeFn, Any]:
+    """`encode_step` for flat items. `out` is `[n, capacity // stride**2, ...]`: row by row, then padding."""
+
+    def encode(encoder: Any, pixels: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+        stored, latents = encoder(scale_pixels(pixels, pixel_range), size)
+        return stored, jnp.isfinite(latents).reshape(len(latents), -1).all(axis=1)
+
+    params = steps_of(model.architecture).flat_encoder(model, precision, platform, sizes)
+    return _for_flat_items(encode, model.architecture, platform), params
+
+
+def encode_flat_clip_step(
+    model: Autoencoder,
+    pixel_range: PixelRange,
+    precision: Precision,
+    platform: str,
+    sizes: tuple[flat.Size, ...],
+) -> tuple[EncodeFn, Any]:
+    """`encode_clip_step` for clips of flat items. The latent frames lie end to end, before all padding."""
+    shape = model.architecture
+
+    def encode(encoder: Any, clips: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def encode_chunk(frames: jax.Array, history: Any) -> tuple[jax.Array, Any]:
+            return encoder(scale_pixels(frames, pixel_range), size, history)
+
+        moments = _chunk_by_chunk(encode_chunk, clips, shape.time_stride)
+        n, frames, room, channels = moments.shape
+        area = (size // shape.stride).prod(axis=1, keepdims=True)
+        frame, position = jnp.divmod(jnp.arange(frames * room, dtype=jnp.int32)[None], area)
+        moments = take_rows(moments.reshape(n, -1, channels), frame * room + position)
+        return moments, jnp.isfinite(moments).all(axis=(1, 2))
+
+    params = steps_of(shape).flat_chunk_encoder(model, precision, platform, sizes)
+    return _for_flat_items(encode, shape, platform), params
+
+
+def _chunk_by_chunk(
+    encode_chunk: Callable[[jax.Array, Any], Any], clips: jax.Array, stride: int
+) -> jax.Array:
+    def advance(history: Any, start: jax.Array) -> tuple[Any, jax.Array]:
+        frames = jax.lax.dynamic_slice_in_dim(clips, start, stride, axis=1, allow_negative_indices=False)
+        moments, history = encode_chunk(frames, history)
+        return history, moments[:, 0]
+
+    moments, history = encode_chunk(clips[:, :1], None)
+    if clips.shape[1] > 1:
+        _, later = jax.lax.scan(advance, history, jnp.arange(1, clips.shape[1], stride))
+        moments = jnp.concatenate([moments, later.swapaxes(0, 1)], axis=1)
+    return moments
+
+
+def _for_flat_items(fn: Callable[..., Any], shape: Architecture, platform: str) -> EncodeFn:
+    """`fn` takes the weights, pixels and sizes. A CPU skips the blank items that pad a batch."""
+
+    def encode(params: Any, items: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pixels, sizes = flat.parts(items)
+        size = sizes.reshape(len(items), -1, 2)[:, 0]  # A clip's first frame's.
+        if platform != "cpu":  # A blank item is taken for the smallest picture.
+            return fn(params, pixels, jnp.maximum(size, shape.stride))
+
+        def blank() -> tuple[jax.Array, jax.Array]:
+            frames = 1 + (sizes.size // 2 - 1) // shape.time_stride
+            length = frames * pixels.shape[-2] // shape.stride**2
+            if shape.codebook_size:
+                return jnp.zeros((1, length), jnp.int32), jnp.ones(1, bool)
+            return jnp.zeros((1, length, 2 * shape.embed_dim), jnp.float32), jnp.ones(1, bool)
+
+        return jax.lax.cond(size[0, 0] > 0, lambda: fn(params, pixels, size), blank)
+
+    return for_platform(encode, platform)
 
 
 def fits_in(dtype: str, values: jax.Array) -> jax.Array:

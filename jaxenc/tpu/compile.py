@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxenc.errors import RequestError, describe
 from jaxenc.job.settings import Encoding
+from jaxenc.models import flat
 from jaxenc.models.encoders.protocol import CutSample, Encoder, ItemType, Picture
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.options import option, required
@@ -23,7 +24,6 @@ from jaxenc.wording import counted
 
 # A type's prefix -> the generation's name in a topology, the type's count for each chip, and the axes.
 _GENERATIONS = {"v4": ("v4", 2, 3), "v5litepod": ("v5e", 1, 2), "v5p": ("v5p", 2, 3), "v6e": ("v6e", 1, 2)}
-_MOST_BUCKETS = 4
 _LONG_TEXT = "a long caption " * 1000
 
 
@@ -36,6 +36,7 @@ class CompileSettings:
     resolution: str | None = option(None, "N or HxW, in pixels. By default the model's.")
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
     buckets: tuple[str, ...] = option((), "HxW,HxW,... or `auto`, as for encode.")
+    no_upscale: bool = option(False, "As for encode. It adds smaller buckets to `auto`.")
     frames: int | None = option(None, "Compile for clips of this many frames, not for stills.")
     store_dtype: Literal["float32", "float16"] | None = option(None, "As for encode.")
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
@@ -56,7 +57,7 @@ class CompileSettings:
             precision="balanced" if self.precision == "auto" else self.precision,
             batch_size=self.batch_size,
             store_dtype=self.store_dtype,
-            geometry=Geometry(self.resolution, buckets=self.buckets),
+            geometry=Geometry(self.resolution, buckets=self.buckets, no_upscale=self.no_upscale),
             clips=Clips(self.frames),
             text=self.text,
         )
@@ -89,7 +90,7 @@ def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -
     accelerator_type, topology = settings.named_slice()
     devices = describe_slice(accelerator_type, topology)
     encoding, encoders = settings.encoding().load(log, text_weights=False)
-    keys = [key for key in _steps(settings, encoding, encoders, log) if encoders[key.encoder].runs_on_device]
+    keys = [key for key in _steps(settings, encoding, encoders) if encoders[key.encoder].runs_on_device]
     if not keys:
         raise RequestError(
             f"--model={settings.model} runs nothing on a device, so there is nothing to compile"
@@ -100,14 +101,9 @@ def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -
     return "\n\n".join("\n".join(f"{name:<15}{value}" for name, value in rows.items()) for rows in blocks)
 
 
-def _steps(
-    settings: CompileSettings, encoding: Encoding, encoders: Sequence[Encoder], log: Callable[[str], None]
-) -> list[StepKey]:
-    """Those for the largest samples that the job could meet."""
-    sizes = encoding.geometry.sizes
-    if len(sizes) > _MOST_BUCKETS:
-        sizes = list(dict.fromkeys([max(sizes, key=math.prod), min(sizes), max(sizes)]))
-        log("Only the largest bucket, the widest and the tallest are compiled.")
+def _steps(settings: CompileSettings, encoding: Encoding, encoders: Sequence[Encoder]) -> list[StepKey]:
+    """Those for pictures of every size, for full clips and for the longest captions."""
+    sizes = [alike[-1] for alike in flat.by_capacity(tuple(encoding.geometry.sizes)).values()]
     is_clip = settings.frames is not None
     frames = ([np.broadcast_to(np.uint8(0), (*size, 3))] * (settings.frames or 1) for size in sizes)
     sample = CutSample(

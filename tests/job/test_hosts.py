@@ -29,10 +29,12 @@ def test_killed_and_resumed_on_other_host_counts(clean, tmp_path, mesh):
 
 
 @pytest.mark.slow
-def test_a_pod_with_buckets_is_killed_and_resumed(clean, tmp_path):
-    job = [*clean[0], "--buckets=32x32,24x40,40x24"]
+@pytest.mark.parametrize("mesh", ["host", "pod"])
+def test_a_job_with_buckets_is_killed_and_resumed(clean, tmp_path, mesh):
+    """Two of them share a program and its batches, and the third has its own."""
+    job = [*clean[0], "--buckets=16x16,24x40,48x24"]
     assert soak.exit_codes([soak.start([*job, f"--output={tmp_path}/clean"], tmp_path / "log")]) == [0]
-    assert soak.play_round(job, tmp_path / "out", "pod", random.Random(0))
+    assert soak.play_round(job, tmp_path / "out", mesh, random.Random(0))
     assert soak.published(tmp_path / "out") == soak.published(tmp_path / "clean")
 
 

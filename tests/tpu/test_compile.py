@@ -127,10 +127,12 @@ def test_the_step_compiles_for_a_mesh_without_collectives(compile_tiny):
 
 
 @pytest.mark.slow
-def test_buckets_compile_one_step_each_or_else_the_extremes(compile_tiny):
-    report = compile_tiny("--buckets=16x32,32x16").out
-    assert "uint8 [16, 32, 3]" in report and "uint8 [32, 16, 3]" in report
-    assert compile_tiny("--buckets=8x8,8x16,8x32,16x8,32x8,16x24").out.count("batch size") == 3
+def test_buckets_compile_the_jobs_own_few_steps(compile_tiny):
+    def items(*flags):
+        return re.findall(r"each uint8 \[1, (\d+), 3\]", compile_tiny(*flags).out)
+
+    assert items("--buckets=16x32,32x16,8x56") == ["514"]
+    assert items("--buckets=auto", "--resolution=96", "--no_upscale") == ["4610", "9218"]
 
 
 def test_what_cannot_be_compiled_is_explained(compile_tiny, monkeypatch):

@@ -35,7 +35,7 @@ PICTURES = 0
 """The number of the encoder of pictures."""
 
 _MAX_UNITS = 8
-_MOST_KINDS = 4  # Each shape is compiled.
+_MOST_KINDS = 4  # The decoder is compiled for each shape.
 _BUCKET_SAMPLES, _BUCKET_SECONDS = 256, 10
 _COUNTING_SECONDS, _LONG_STEP_SECONDS = 5, 2
 _RECORD_OVERHEAD, _SHARD_OVERHEAD, _LEAST_SHARD = 90, 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
@@ -48,7 +48,7 @@ class Picture(NamedTuple):
     view: int | None
     key: StepKey
     items: np.ndarray
-    """What the encoder's step is given: a still, some frames, or a causal model's whole padded clip."""
+    """The pixels of the step's items: a still, some frames, or a causal model's whole padded clip."""
     frames: np.ndarray
     """`[frames, H, W, 3]`, without padding."""
     is_clip: bool
@@ -56,6 +56,11 @@ class Picture(NamedTuple):
     @property
     def is_whole_clip(self) -> bool:
         return self.items.ndim == 5
+
+    @property
+    def kind(self) -> tuple[str, tuple[int, ...]]:
+        """Its field, and the shape of each of its `items`."""
+        return self.field, self.items.shape[1:]
 
 
 class KeptSample(NamedTuple):
@@ -76,7 +81,7 @@ class KeptSample(NamedTuple):
 class SampleKind(NamedTuple):
     """Samples of one kind have the same pictures and masks, in the same shapes."""
 
-    pictures: tuple[tuple[str, StepKey], ...]
+    pictures: tuple[tuple[str, tuple[int, ...]], ...]
     masks: tuple[str, ...]
 
 
@@ -102,10 +107,10 @@ class TrialJob:
             request.encoders[PICTURES],
         )
         assert isinstance(encoder, PictureEncoder)
-        self.tokenizer, self.buckets = encoder.tokenizer, self._plan.buckets
+        self._encoder, self.tokenizer, self.buckets = encoder, encoder.tokenizer, self._plan.buckets
         self.summaries = [encoder.summary for encoder in request.encoders]
         phase("reading")
-        self.samples = FirstSamples(wanted, self.tokenizer.time_stride)
+        self.samples = FirstSamples(wanted, encoder)
         self.samples.read(
             self._work, is_filtered=bool(settings.reading.where), has_buckets=bool(self.buckets)
         )
@@ -114,13 +119,13 @@ class TrialJob:
         self._steps = _TimedSteps(request)
 
     def encode(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
-        """What the job's step gives for each picture's items. Those of one shape share their batches."""
+        """What the job's step gives for each picture's items. Those of one step share their batches."""
         found: dict[int, np.ndarray] = {}
         for key in dict.fromkeys(picture.key for picture in pictures):
-            items = {number: picture.items for number, picture in enumerate(pictures) if picture.key == key}
+            items = {n: self._encoder.items_of(one.items) for n, one in enumerate(pictures) if one.key == key}
             encoded = self._steps.run(key, np.concatenate(list(items.values())))
             found |= zip(items, np.split(encoded, np.cumsum(list(map(len, items.values())))), strict=False)
-        return [found[number] for number in range(len(pictures))]
+        return [self._encoder.results_for(one.items, found[n]) for n, one in enumerate(pictures)]
 
     def estimate(self) -> Estimate:
         samples, plan = self.samples, self._plan
@@ -149,9 +154,9 @@ class TrialJob:
 
 
 class FirstSamples:
-    def __init__(self, wanted: int, time_stride: int) -> None:
+    def __init__(self, wanted: int, encoder: PictureEncoder) -> None:
         """It keeps about `wanted` pictures of each kind."""
-        self._wanted, self._time_stride = wanted, time_stride
+        self._wanted, self._encoder = wanted, encoder
         self.written = self.filtered = self.images = self.stored_bytes = 0
         self.skips: list[Skip] = []
         self.failures: list[UnitEnd] = []
@@ -239,7 +244,7 @@ class FirstSamples:
         self.item_counts += taken
 
     def _keep(self, sample: KeptSample, enough: set[SampleKind]) -> None:
-        shapes = dict.fromkeys((picture.field, picture.key) for picture in sample.pictures)
+        shapes = dict.fromkeys(picture.kind for picture in sample.pictures)
         kind = SampleKind(tuple(shapes), tuple(sample.masks))
         self.kind_counts[kind] += 1
         self.images += sum(len(picture.frames) for picture in sample.pictures)
@@ -263,8 +268,8 @@ class FirstSamples:
     def _views(self, task: TaskItems, arrays: np.ndarray) -> Iterator[Picture]:
         ((field, spec),) = task.outputs
         sizes = dict(zip(spec.axes, spec.shape, strict=True))
-        count = 1 + (sizes.get(TIME, 1) - 1) * self._time_stride
-        for number, items in enumerate(np.split(arrays, sizes.get(VIEW, 1))):
+        count = 1 + (sizes.get(TIME, 1) - 1) * self._encoder.tokenizer.time_stride
+        for number, items in enumerate(np.split(self._encoder.pixels_of(arrays), sizes.get(VIEW, 1))):
             frames, view = items.reshape(-1, *items.shape[-3:])[:count], number if VIEW in sizes else None
             yield Picture(tiles.picture_name(field), view, task.key, items, frames, TIME in sizes)
 

@@ -121,9 +121,7 @@ def _agreement(tokenizer: Tokenizer, trials: Sequence[Trial]) -> str:
     first = trials[0]
     originals, encoded = first.originals, first.encoded
     if not first.picture.is_whole_clip:
-        like = [
-            t for t in trials if (t.picture.field, t.picture.key) == (first.picture.field, first.picture.key)
-        ]
+        like = [t for t in trials if t.picture.kind == first.picture.kind]
         originals = np.concatenate([trial.originals for trial in like])[:_COMPARED_PICTURES]
         encoded = np.concatenate([trial.encoded for trial in like])[:_COMPARED_PICTURES]
     try:

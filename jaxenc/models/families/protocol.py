@@ -7,6 +7,8 @@ them, and meets `Steps`.
 import importlib
 from typing import Any, ClassVar, Literal, Protocol
 
+from jaxenc.models.flat import Size
+
 PixelRange = Literal["unit", "signed"]
 Precision = Literal["exact", "balanced", "fast"]
 
@@ -68,6 +70,19 @@ class Steps(Protocol):
 
     def chunk_decoder(self, model: Any, precision: Precision, platform: str) -> Any:
         """The inverse of `chunk_encoder`, from latents."""
+
+    def flat_encoder(self, model: Any, precision: Precision, platform: str, sizes: tuple[Size, ...]) -> Any:
+        """`encoder` for pictures of any of `sizes`: `(pixels[n, capacity, 3], size[n, 2]) -> ...`.
+
+        Each picture lies row by row before its padding, and `size` is its height and width. So do the
+        results, `[n, capacity // stride**2, ...]`, whose padding is finite. The one network serves each
+        capacity of `flat.by_capacity(sizes)`.
+        """
+
+    def flat_chunk_encoder(
+        self, model: Any, precision: Precision, platform: str, sizes: tuple[Size, ...]
+    ) -> Any:
+        """`chunk_encoder` likewise: `(frames[n, t, capacity, 3], size, history) -> (moments, history)`."""
 
 
 def steps_of(architecture: Architecture) -> Steps:

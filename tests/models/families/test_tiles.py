@@ -69,7 +69,7 @@ def test_clips_in_tiles_equal_diffusers(tmp_path):
 @pytest.mark.slow
 def test_clips_in_tiles_that_reach_past_the_edge_equal_the_whole_frames(tmp_path, monkeypatch):
     model, _ = loaded("wan22", tmp_path)
-    monkeypatch.setattr("jaxenc.models.families.wan.tpu_network._LANES", 8)
+    monkeypatch.setattr("jaxenc.models.families.wan.tiled_network._LANES", 8)
     stride = model.architecture.stride
     clips = np.random.default_rng(0).integers(0, 256, (2, 9, 3 * stride, 7 * stride, 3), np.uint8)
     tiled, whole = (run(steps.encode_clip_step, model, platform, clips) for platform in ("tpu", "gpu"))

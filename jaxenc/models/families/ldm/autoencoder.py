@@ -23,9 +23,10 @@ class GroupNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width))
         self.groups = groups
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Returns float32, whatever the type of `x`."""
-        return self.apply(x, *self.statistics(x, lambda values: values.mean(axis=(1, 2))))
+    def __call__(self, x: jax.Array, inside: jax.Array | None = None) -> jax.Array:
+        """Returns float32, whatever the type of `x`. `inside[n, height, width]` are the pixels that count."""
+        where = None if inside is None else inside[..., None]
+        return self.apply(x, *self.statistics(x, lambda values: values.mean(axis=(1, 2), where=where)))
 
     def statistics(
         self, x: jax.Array, picture_mean: Callable[[jax.Array], jax.Array]
@@ -64,7 +65,7 @@ class ResnetBlock(nnx.Module):
 
 
 class AttnBlock(nnx.Module):
-    """One head of self-attention over all positions."""
+    """One head of self-attention over all positions, or over those `inside`."""
 
     def __init__(self, width: int, groups: int, *, rngs: nnx.Rngs) -> None:
         self.norm = GroupNorm(width, groups)
@@ -73,11 +74,11 @@ class AttnBlock(nnx.Module):
         self.v = Conv(width, width, 1, rngs=rngs)
         self.proj_out = Conv(width, width, 1, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, inside: jax.Array | None = None) -> jax.Array:
         n, h, w, c = x.shape
-        normed = self.norm(x)
+        normed = self.norm(x, inside)
         q, k, v = (conv(normed).reshape(n, h * w, c) for conv in (self.q, self.k, self.v))
-        return x + self.proj_out(attend(q, k, v).reshape(x.shape))
+        return x + self.proj_out(attend(q, k, v, inside).reshape(x.shape))
 
 
 class Downsample(nnx.Module):
@@ -132,7 +133,7 @@ class Middle(nnx.Module):
 
 
 class Network(nnx.Module):
-    """An encoder or a decoder. The CPU's and the TPU's paths walk its `layers` too."""
+    """An encoder or a decoder. The CPU's and the tiled networks walk its `layers` too."""
 
     conv_in: Conv
     norm_out: GroupNorm

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 from jax.tree_util import Partial
 
-from jaxenc.models.families.ldm import cpu_network, tpu_network
+from jaxenc.models.families.ldm import cpu_network, tiled_network
 from jaxenc.models.families.ldm.autoencoder import Autoencoder
 from jaxenc.models.families.ldm.quantizers import DiagonalGaussian, best_match
 from jaxenc.models.families.protocol import Precision
+from jaxenc.models.flat import Size
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_arithmetic
 
 
@@ -19,13 +20,21 @@ def encoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
     if is_tuned:
         network = cpu_network.encoder(model, bfloat16=bfloat16)
     else:
-        # The last layers stay float32, so that what is searched or stored isn't rounded to 8 bits.
-        body: Any = narrowed(model.encoder, keep=("conv_out",)) if bfloat16 else model.encoder
+        body = _body(model, bfloat16)
         if platform == "tpu":
-            body = Partial(tpu_network.encode, body)
+            body = Partial(tiled_network.encode, body)
         network = Partial(_in_turn, [body, model.quant_conv])
     return Partial(
         _encode, with_arithmetic(network, precision, platform), _quantizer(model, precision, platform)
+    )
+
+
+def flat_encoder(model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...]) -> Partial:
+    body = _body(model, uses_bfloat16(precision, platform, is_tuned=False))
+    tiled = Partial(functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform), body)
+    network = Partial(_in_turn, [tiled, model.quant_conv])
+    return Partial(
+        _encode_flat, with_arithmetic(network, precision, platform), _quantizer(model, precision, platform)
     )
 
 
@@ -44,9 +53,22 @@ def _is_tuned(model: Autoencoder, platform: str) -> bool:
     return platform == "cpu" and cpu_network.pays_off(model.architecture)
 
 
+def _body(model: Autoencoder, bfloat16: bool) -> Any:
+    """The last layers stay float32, so that what is searched or stored isn't rounded to 8 bits."""
+    return narrowed(model.encoder, keep=("conv_out",)) if bfloat16 else model.encoder
+
+
 def _encode(network: Partial, quantizer: Partial, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
     latents = network(pixels)
     return quantizer(latents), latents
+
+
+def _encode_flat(
+    network: Partial, quantizer: Partial, pixels: jax.Array, size: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The network gives its latents as one row, `[n, 1, positions, c]`."""
+    latents = network(pixels, size)
+    return quantizer(latents)[:, 0], latents[:, 0]
 
 
 def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Partial:
@@ -61,5 +83,6 @@ def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Parti
     )
 
 
-def _in_turn(modules: list[Any], x: jax.Array) -> jax.Array:
-    return functools.reduce(lambda x, module: x if module is None else module(x), modules, x)
+def _in_turn(modules: list[Any], *arguments: jax.Array) -> jax.Array:
+    first, *rest = modules
+    return functools.reduce(lambda x, module: x if module is None else module(x), rest, first(*arguments))

@@ -118,17 +118,17 @@ class ResnetBlock(nnx.Module):
 
 
 class AttnBlock(nnx.Module):
-    """One head of self-attention over all positions. It takes frames, `[n, height, width, channels]`."""
+    """One head of self-attention over all positions, or those `inside`, of `[n, height, width, channels]`."""
 
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
         self.norm = Norm(width)
         self.to_qkv = Conv(width, 3 * width, 1, rngs=rngs)
         self.proj = Conv(width, width, 1, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, inside: jax.Array | None = None) -> jax.Array:
         n, h, w, _ = x.shape
         q, k, v = jnp.split(self.to_qkv(normalize(x, self.norm.gamma[...])).reshape(n, h * w, -1), 3, axis=-1)
-        return x + self.proj(attend(q, k, v).reshape(x.shape))
+        return x + self.proj(attend(q, k, v, inside).reshape(x.shape))
 
 
 class Downsample(nnx.Module):

@@ -1,13 +1,15 @@
 """Wan's networks for a platform: with `cpu_layers` on a CPU, and XLA's own convolution elsewhere."""
 
+import functools
 from typing import Any
 
 import jax
 from jax.tree_util import Partial
 
 from jaxenc.models.families.protocol import Precision
-from jaxenc.models.families.wan import cpu_layers, tpu_network
+from jaxenc.models.families.wan import cpu_layers, tiled_network
 from jaxenc.models.families.wan.autoencoder import Autoencoder, History
+from jaxenc.models.flat import Size
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_arithmetic
 
 _KEPT_WIDE = ("conv_out", "quant_conv")
@@ -30,6 +32,25 @@ def chunk_decoder(model: Autoencoder, precision: Precision, platform: str) -> Pa
     return _chunks(model, "decoder", precision, platform, clips=True)
 
 
+def flat_encoder(model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...]) -> Partial:
+    return Partial(_encode_still, _flat_chunks(model, precision, platform, sizes, clips=False))
+
+
+def flat_chunk_encoder(
+    model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...]
+) -> Partial:
+    return _flat_chunks(model, precision, platform, sizes, clips=True)
+
+
+def _flat_chunks(
+    model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...], *, clips: bool
+) -> Partial:
+    bfloat16 = uses_bfloat16(precision, platform, is_tuned=False)
+    tiled = functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform, clips=clips)
+    network = Partial(tiled, narrowed(model.encoder, _KEPT_WIDE) if bfloat16 else model.encoder)
+    return with_arithmetic(Partial(_advance, network), precision, platform)
+
+
 def _chunks(model: Autoencoder, part: str, precision: Precision, platform: str, *, clips: bool) -> Partial:
     network = getattr(model, part)
     is_tuned = platform == "cpu" and cpu_layers.pays_off(model.architecture)
@@ -39,22 +60,21 @@ def _chunks(model: Autoencoder, part: str, precision: Precision, platform: str, 
     elif bfloat16:
         network = narrowed(network, _KEPT_WIDE)
     if (platform, part) == ("tpu", "encoder"):
-        network = Partial(tpu_network.encode, network)
+        network = Partial(tiled_network.encode, network)
     return with_arithmetic(Partial(_advance, network), precision, platform)
 
 
-def _advance(
-    network: Any, chunk: jax.Array, earlier: list[jax.Array] | None
-) -> tuple[jax.Array, list[jax.Array]]:
-    history = History(earlier)
-    return network(chunk, history), history.kept
+def _advance(network: Any, *arguments: Any) -> tuple[jax.Array, list[jax.Array]]:
+    """`arguments` are a chunk, its size if it is flat, and the history that the chunk before left."""
+    history = History(arguments[-1])
+    return network(*arguments[:-1], history), history.kept
 
 
-def _still(advance: Partial, x: jax.Array) -> jax.Array:
+def _still(advance: Partial, x: jax.Array, *size: jax.Array) -> jax.Array:
     """A clip's first frame. The compiler drops the history, which nothing uses."""
-    return advance(x[:, None], None)[0][:, 0]
+    return advance(x[:, None], *size, None)[0][:, 0]
 
 
-def _encode_still(advance: Partial, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    moments = _still(advance, pixels)
+def _encode_still(advance: Partial, pixels: jax.Array, *size: jax.Array) -> tuple[jax.Array, jax.Array]:
+    moments = _still(advance, pixels, *size)
     return moments, moments

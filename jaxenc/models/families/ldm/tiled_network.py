@@ -1,4 +1,4 @@
-"""This family's encoder for a batch of under 8 on a TPU: the layers of `autoencoder`, on tiles.
+"""This family's encoder as the layers of `autoencoder` on tiles: for flat pictures, and for a few on a TPU.
 
 A TPU pads a batch to 8, so that 4 large pictures would take as much memory as 8 do.
 """
@@ -8,20 +8,34 @@ import math
 import jax
 
 from jaxenc.models.families.ldm import autoencoder as ldm
+from jaxenc.models.flat import Size
 from jaxenc.models.layers import Conv
-from jaxenc.models.tiles import Tiling
+from jaxenc.models.tiles import FlatTiling, Tiling
 
 _ROWS = 8
-"""Of a register."""
+"""Of a TPU's register."""
 
 
 def encode(encoder: ldm.Encoder, pixels: jax.Array) -> jax.Array:
-    """What `encoder(pixels)` gives."""
+    """What `encoder(pixels)` gives, for a TPU."""
     if len(pixels) >= _ROWS:
         return encoder(pixels)
     height, width = (side >> len(encoder.down) - 1 for side in pixels.shape[1:3])
     tiling = Tiling.of(height, width, _ROWS // math.gcd(len(pixels), _ROWS))
-    x = encoder.conv_in.unpadded(tiling.with_edges(tiling.split(pixels)))
+    return tiling.join(_on_tiles(encoder, tiling, tiling.split(pixels)))
+
+
+def encode_flat(
+    encoder: ldm.Encoder, pixels: jax.Array, size: jax.Array, *, sizes: tuple[Size, ...], platform: str
+) -> jax.Array:
+    """`[n, capacity, 3]` -> `[n, 1, capacity // stride**2, channels]`."""
+    stride, multiple = 1 << len(encoder.down) - 1, _ROWS if platform == "tpu" else 1
+    tiling = FlatTiling.for_batch(size, pixels.shape[-2], sizes, stride, multiple)
+    return tiling.join(_on_tiles(encoder, tiling, tiling.split(pixels)))[:, None]
+
+
+def _on_tiles(encoder: ldm.Encoder, tiling: Tiling, x: jax.Array) -> jax.Array:
+    x = encoder.conv_in.unpadded(tiling.with_edges(x))
     for layer in encoder.layers():
         if isinstance(layer, ldm.ResnetBlock):
             h = _activate_and_convolve(tiling, layer.norm1, layer.conv1, x)
@@ -30,8 +44,9 @@ def encode(encoder: ldm.Encoder, pixels: jax.Array) -> jax.Array:
         elif isinstance(layer, ldm.Downsample):
             x = layer.conv.unpadded(tiling.with_edges(tiling.masked(x), before=False))
         else:
-            x = tiling.split(layer(tiling.join(x)))
-    return tiling.join(_activate_and_convolve(tiling, encoder.norm_out, encoder.conv_out, x))
+            assert isinstance(layer, ldm.AttnBlock)
+            x = tiling.attended(layer, x)
+    return _activate_and_convolve(tiling, encoder.norm_out, encoder.conv_out, x)
 
 
 def _activate_and_convolve(tiling: Tiling, norm: ldm.GroupNorm, conv: Conv, x: jax.Array) -> jax.Array:
