@@ -5,7 +5,7 @@
 The hosts are real processes on loopback, with two CPU devices each. A round starts on 2 hosts and is
 killed, resumes on 1 and on 3 and is killed each time, and finishes on 2. Rounds alternate the mesh modes.
 With --video the samples are small videos, each of which gives several clips. Other flags go to the job,
-such as --buckets=32x32,24x40,40x24.
+such as --buckets=16x16,24x40,48x24, of which two share a program.
 """
 
 import argparse

@@ -140,20 +140,26 @@ class FlatTiling(Tiling):
     capacity: int
     run: int
     """It divides a tile's width and every picture's, so that this many positions are moved as one."""
+    platform: str
 
     @staticmethod
     def for_batch(
-        size: jax.Array, capacity: int, sizes: tuple[flat.Size, ...], stride: int, multiple: int
+        size: jax.Array,
+        capacity: int,
+        sizes: tuple[flat.Size, ...],
+        stride: int,
+        platform: str,
+        multiple: int,
     ) -> "FlatTiling":
-        """`size[n, 2]` and the job's `sizes` are in pixels. The platform pads tiles to a `multiple`."""
+        """`size[n, 2]` and the job's `sizes` are in pixels. A TPU pads tiles to a `multiple`."""
         smallest = tuple(
             (height // stride, width // stride) for height, width in flat.by_capacity(sizes)[capacity]
         )
-        tall, wide, count = cover(smallest, multiple)
+        tall, wide, count = cover(smallest, multiple if platform == "tpu" else 1)
         height, width = jnp.split(jnp.repeat(size // stride, count, axis=0), 2, axis=1)
         grid = (height + tall - 1) // tall, (width + wide - 1) // wide
         run = math.gcd(wide, *(width for _, width in smallest))
-        return FlatTiling(tall, wide, count, *grid, height, width, stride, capacity, run)
+        return FlatTiling(tall, wide, count, *grid, height, width, stride, capacity, run, platform)
 
     def split(self, x: jax.Array) -> jax.Array:
         """Only for pixels."""
@@ -190,6 +196,24 @@ class FlatTiling(Tiling):
         stacked = tiles.reshape(len(tiles) // self.count, -1, *tiles.shape[-2:])
         inside = (rows[:, :, None] & columns[:, None]).reshape(stacked.shape[:-1])
         return attention(stacked, inside).reshape(tiles.shape)
+
+    def with_edges(self, tiles: jax.Array, *, before: bool = True) -> jax.Array:
+        """A CPU looks up each pixel. Joining tiles to their edges would take it as long as all the rest."""
+        if self.platform != "cpu":
+            return super().with_edges(tiles, before=before)
+        *leading, tall, wide, channels = tiles.shape
+        frames = np.arange(math.prod(leading), dtype=np.int32).reshape(len(tiles), -1, 1, 1)
+        (down, y), (along, x) = (
+            np.divmod(np.arange(-before, side + 1, dtype=np.int32)[None], side) for side in (tall, wide)
+        )
+        row, column = self._places(len(tiles))
+        has_row = (row + down >= 0) & (row + down < self.rows)
+        has_column = (column + along >= 0) & (column + along < self.columns)
+        step = (down * self.columns)[:, None, :, None] + along[:, None, None]
+        wanted = (frames + step * frames.shape[1]) * (tall * wide) + (y.T * wide + x)[None, None]
+        pixels = jnp.take(tiles.reshape(-1, channels), wanted, axis=0, mode="clip")
+        present = has_row[:, None, :, None, None] & has_column[:, None, None, :, None]
+        return jnp.where(present, pixels, 0).reshape(*leading, *pixels.shape[-3:])
 
 
 @functools.cache

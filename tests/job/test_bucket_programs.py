@@ -21,11 +21,16 @@ def job(sizes):
     return "--input=in/*.tar", f"--buckets={','.join(f'{h}x{w}' for h, w in sizes)}", "--views=mirror"
 
 
-def test_one_program_serves_all_buckets_and_a_resumed_job_writes_the_same(cli, computed):
-    flags = ("encode", *job(SIZES), "--model=tiny")
-    cli(*flags, "--output=out")
+def test_one_program_serves_all_buckets(cli, computed):
+    cli("encode", *job(SIZES), "--model=tiny", "--output=out")
     assert computed.compiled == [0]
     assert [bucket["count"] for bucket in jaxenc.open_dataset("out").manifest["buckets"]] == [2] * len(SIZES)
+
+
+@pytest.mark.slow
+def test_a_job_that_is_resumed_with_other_batches_writes_the_same(cli, computed):
+    flags = ("encode", *job(SIZES), "--model=tiny")
+    cli(*flags, "--output=out")
     shutil.copytree("out", "resumed")
     Path("resumed/jaxenc-train.array_record-00001-of-00002").write_bytes(b"cut")
     cli("verify", "--input=resumed", "--redo", exit=1)

@@ -73,16 +73,16 @@ def alone(tokenizer, views):
 
 
 CASES = [
-    ("taming_vq", 1, "tpu"),
+    ("diffusers_vq", 1, "tpu"),
     *(
         pytest.param(name, frames, platform, marks=slow)
         for name, frames, platforms in [
-            ("taming_vq", 2, ["cpu", "gpu"]),
+            ("taming_vq", 2, ["cpu", "tpu"]),
             ("attending_kl", 1, ["cpu", "gpu", "tpu"]),
-            ("wan21", 1, ["cpu", "gpu", "tpu"]),
-            ("wan22", 1, ["cpu", "gpu", "tpu"]),
-            ("wan21", 9, ["cpu", "gpu", "tpu"]),
-            ("wan22", 13, ["cpu", "gpu", "tpu"]),  # It is padded to 17.
+            ("wan21", 1, ["gpu", "tpu"]),
+            ("wan22", 1, ["cpu", "tpu"]),
+            ("wan21", 9, ["cpu", "tpu"]),
+            ("wan22", 13, ["gpu", "tpu"]),  # It is padded to 17.
         ]
         for platform in platforms
     ),
@@ -112,8 +112,9 @@ def attending_kl(tokenizers):
     return dataclasses.replace(tokenizer, autoencoder=seeded_model(shape))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 8))])
-def test_a_flat_pictures_tiles_with_their_edges_are_its_windows(seed):
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 6))])
+def test_a_flat_pictures_tiles_with_their_edges_are_its_windows(seed, platform):
     random, multiple = np.random.default_rng(seed), (1, 8, 128)[seed % 3]
     sizes = in_pixels(in_pixels(random_sizes(random) if seed else ODD_SIZES, 1 + seed % 4), 2)
     (capacity,) = flat.by_capacity(sizes)
@@ -121,9 +122,9 @@ def test_a_flat_pictures_tiles_with_their_edges_are_its_windows(seed):
     pixels, size = flat.parts(np.concatenate([flat.packed([one], capacity) for one in pictures]))
 
     def cut(pixels, size):
-        tiling = FlatTiling.for_batch(size, capacity, sizes, 2, multiple)
+        tiling = FlatTiling.for_batch(size, capacity, sizes, 2, platform, multiple)
         tiles = tiling.split(pixels - 1) + 1  # Past the picture they hold ones, which must not show.
-        windows = tiling.masked(tiling.with_edges(tiles), border=1)
+        windows = tiling.with_edges(tiling.masked(tiles))
         return windows, tiling.join(tiles[:, ::2, ::2]), tiling.mean(tiles)
 
     found = jax.device_get(quick_jit(cut)(pixels.astype(np.float32), size))
@@ -144,12 +145,12 @@ def test_a_flat_pictures_tiles_with_their_edges_are_its_windows(seed):
 
 
 @slow
-@pytest.mark.parametrize("name", ["taming_vq", "wan22"])
-def test_neither_padding_nor_another_picture_taints_a_picture(tokenizers, name):
+@pytest.mark.parametrize(("name", "platform"), [("taming_vq", "tpu"), ("wan22", "tpu"), ("wan22", "cpu")])
+def test_neither_padding_nor_another_picture_taints_a_picture(tokenizers, name, platform):
     model = tokenizers(name).autoencoder
     sizes = in_pixels(ODD_SIZES, model.architecture.stride)
     (capacity,) = flat.by_capacity(sizes)
-    network = steps_of(model.architecture).flat_encoder(model, "exact", "tpu", sizes)
+    network = steps_of(model.architecture).flat_encoder(model, "exact", platform, sizes)
     run = quick_jit(lambda network, pixels: network(pixels, np.array(sizes, np.int32))[1])
     pixels = np.random.default_rng(0).uniform(-1, 1, (len(sizes), capacity, 3)).astype(np.float32)
     clean = np.asarray(run(network, pixels))

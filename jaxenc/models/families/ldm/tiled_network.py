@@ -29,8 +29,8 @@ def encode_flat(
     encoder: ldm.Encoder, pixels: jax.Array, size: jax.Array, *, sizes: tuple[Size, ...], platform: str
 ) -> jax.Array:
     """`[n, capacity, 3]` -> `[n, 1, capacity // stride**2, channels]`."""
-    stride, multiple = 1 << len(encoder.down) - 1, _ROWS if platform == "tpu" else 1
-    tiling = FlatTiling.for_batch(size, pixels.shape[-2], sizes, stride, multiple)
+    stride = 1 << len(encoder.down) - 1
+    tiling = FlatTiling.for_batch(size, pixels.shape[-2], sizes, stride, platform, _ROWS)
     return tiling.join(_on_tiles(encoder, tiling, tiling.split(pixels)))[:, None]
 
 

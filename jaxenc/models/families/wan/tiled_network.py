@@ -38,8 +38,8 @@ def encode_flat(
     clips: bool,
 ) -> jax.Array:
     """`[n, t, capacity, 3]` -> `[n, 1, capacity // stride**2, 2c]`."""
-    multiple = 1 if platform != "tpu" else _LANES if clips else _LANES // _FEWEST_STILLS
-    tiling = FlatTiling.for_batch(size, x.shape[-2], sizes, encoder.patch << len(encoder.down) - 1, multiple)
+    stride, multiple = encoder.patch << len(encoder.down) - 1, _LANES if clips else _LANES // _FEWEST_STILLS
+    tiling = FlatTiling.for_batch(size, x.shape[-2], sizes, stride, platform, multiple)
     tiles = encoder.packed(tiling.split(x.astype(encoder.conv_in.kernel.dtype)))
     return tiling.join(_on_tiles(encoder, _TiledLayers(tiling, history, platform), tiles))
 
