@@ -173,7 +173,11 @@ class Cutter:
 
     def _decode_still(self, field: MediaField, data: bytes | Image.Image) -> Decoded:
         if not self.geometry.reduced_decode:
-            return Decoded(field, [image.decode_picture(data, self.decoding)[0]])
+            sizes, max_pixels = self.geometry.sizes, self.decoding.max_pixels
+            pixels = image.plain_pixels(data, sizes, max_pixels) if isinstance(data, bytes) else None
+            return Decoded(
+                field, [image.decode_picture(data, self.decoding)[0] if pixels is None else pixels]
+            )
         size = image.picture_size(data)
         scale_needed = self.geometry.for_picture(*size)[1].scale_needed
         picture, extent = image.decode_picture(data, self.decoding, scale_needed)

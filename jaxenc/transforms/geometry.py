@@ -177,7 +177,7 @@ class Geometry:
 
     def cut(
         self,
-        image: Image.Image,
+        image: Image.Image | np.ndarray,
         draw: Draw,
         *,
         extent: tuple[float, float] | None = None,
@@ -188,6 +188,10 @@ class Geometry:
         A mask is resized to what its picture is resized to. `mask_of` is that picture's extent.
         """
         rows, columns = self.size
+        if isinstance(image, np.ndarray):
+            if self._keeps_its_own_size and image.shape[:2] == self.size:
+                return [image]
+            image = Image.fromarray(image)
         extent, mask = extent or image.size, mask_of is not None
         if self._keeps_its_own_size and (mask_of or extent) == image.size == (columns, rows):
             return [np.asarray(image)]

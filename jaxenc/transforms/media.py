@@ -20,7 +20,7 @@ class Decoded(NamedTuple):
 
     field: MediaField
     frames: Iterable[Any]
-    """PIL images, but a mask may be an array. A clip's are decoded as they are taken, and only once."""
+    """PIL images, but a still or a mask may be an array. A clip's are decoded once, as they are taken."""
     is_clip: bool = False
     is_mask: bool = False
     reduced: tuple[tuple[int, int], tuple[float, float]] | None = None

@@ -29,7 +29,8 @@ class SharedCrop:
         """The frames of each view."""
         crops = []
         for frame in decoded.frames:
-            size, extent = decoded.reduced or (frame.size, frame.size)
+            own = frame.shape[1::-1] if isinstance(frame, np.ndarray) else frame.size
+            size, extent = decoded.reduced or (own, own)
             if not self._extents:
                 self.bucket, self._geometry = self._geometry.for_picture(*size)
             self._extents.setdefault(size, extent)

@@ -63,7 +63,7 @@ def transformed(
 
 def _as_pictures(decoded: Decoded) -> Decoded:
     try:
-        frames = list(map(masks.as_image, decoded.frames) if decoded.is_mask else decoded.frames)
+        frames = list(map(masks.as_image, decoded.frames))
     except SampleError as error:
         raise blamed(decoded.field, error) from None
     return decoded._replace(frames=frames)

@@ -7,6 +7,7 @@ from jaxenc.transforms.image.decode import (
     decoded_bytes,
     is_plain_srgb,
     picture_size,
+    plain_pixels,
     stored_size,
     turn_of,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "decoded_bytes",
     "is_plain_srgb",
     "picture_size",
+    "plain_pixels",
     "stored_size",
     "turn_of",
 ]

@@ -6,9 +6,10 @@ import functools
 import importlib
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from jaxenc.errors import SampleError, describe
@@ -89,6 +90,21 @@ def _plain_jpeg(data: bytes, max_pixels: int) -> Image.Image | None:
     except (ValueError, OSError):
         return None
     return image
+
+
+def plain_pixels(data: bytes, sizes: Collection[tuple[int, int]], max_pixels: int) -> np.ndarray | None:
+    """What `decode_picture` gives, as an array, for a plain JPEG whose height and width are among `sizes`.
+
+    Pillow has the same decoder, but copying the pixels out of its picture would add a fifth to the time.
+    None for any other file, and for one at which the decoder so much as warns.
+    """
+    size, is_plain = headers.read_jpeg(data)
+    if not size or not is_plain or size[::-1] not in sizes or size[0] * size[1] > max_pixels:
+        return None
+    try:
+        return np.asarray(simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False, strict=True))
+    except ValueError:
+        return None
 
 
 def picture_size(data: bytes | Image.Image) -> tuple[int, int]:
