@@ -71,7 +71,11 @@ class Outputs:
         self, values: dict[str, Any], notes: Sequence[Note], bucket: int, digest: Digest, form: Form
     ) -> Record:
         """`values` must have a `Tensor` for each of these outputs: see `reserve`."""
-        data, signature = records.serialize(value_without_secrets(values))
+        clean = {
+            name: value if isinstance(value, records.Tensor) else value_without_secrets(value)
+            for name, value in values.items()
+        }
+        data, signature = records.serialize(clean)
         if self._head:
             data += self._head
         return Record(

@@ -72,6 +72,8 @@ class Fields:
 
     def is_kept(self, *names: str) -> bool:
         """`names` are what one field may be called: as it is recorded, and as its source has it."""
+        if not self.keep and not self.drop:
+            return True
         aliases = {*names, *(self.new_names[name] for name in names if name in self.new_names)}
         return aliases.isdisjoint(self.drop) and (not self.keep or not aliases.isdisjoint(self.keep))
 
