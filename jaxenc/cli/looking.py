@@ -1,5 +1,7 @@
 """The commands that show what a job makes: preview, decode, report and show."""
 
+import time
+
 from jaxenc.cli import display, progress
 from jaxenc.cli.backend import start_backend
 from jaxenc.dataset.reader import describe_unfinished
@@ -10,8 +12,9 @@ from jaxenc.inspect.report import run as reporting
 
 
 def preview(settings: previewing.PreviewSettings) -> int:
+    started = time.perf_counter()
     start_backend(needs_devices=settings.encoding.needs_devices)
-    lines = previewing.preview(settings, display.say)
+    lines = previewing.preview(settings, display.say, time.perf_counter() - started)
     progress.close()
     print(progress.printable("\n".join(lines)))
     return 0

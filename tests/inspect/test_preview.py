@@ -3,16 +3,22 @@
 import os
 import re
 import tempfile
+import time
 from pathlib import Path
 
 import av
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from making import ROOT, captioned, clip, noise, npy, png, saved, tar_bytes, write, write_shards
 from PIL import Image
 from sheets import place_of, rows_of
 
 import jaxenc
+from jaxenc.inspect.preview import timing
+from jaxenc.models import backend
+from jaxenc.pipeline.step import Devices
 
 PHOTOS = ROOT / "examples" / "photos"
 PIXELS = ("preview", "--model=pixels", "--resolution=16")
@@ -40,6 +46,39 @@ def test_the_report_and_the_sheet_hold_the_real_figures(cli, encode):
     assert rates[3] == ("input" if input < device else "device") or input == device
     assert re.search(r"whole job, about 4 inputs: [\d.]+ s, 131 kB", said)
     assert "warning" not in said
+
+
+def test_the_estimate_counts_compiling(cli, monkeypatch):
+    """By a clock on which a step takes three hours to trace, and five to compile."""
+    hours, clock, compile = [], time.perf_counter, Devices.step
+
+    def slowly(self, key):
+        hours.append(8)
+        jax.monitoring.record_event_duration_secs("/jax/core/compile/backend_compile_duration", 5 * 3600)
+        jax.monitoring.record_event("/jax/compilation_cache/cache_misses")
+        return compile(self, key)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * sum(hours))
+    monkeypatch.setattr(Devices, "step", slowly)
+    said = cli("preview", f"--input={PHOTOS}", "--model=tiny", "--resolution=32").out
+    assert "about 4 inputs: 3.0 h" in said
+    assert re.search("compiling take 3.0 h of that. Without .* they would take 8.0 h", said)
+
+
+def test_compiling_is_spared_only_if_jax_stores_the_program():
+    def compiled(least_seconds):
+        before = jax.config.jax_persistent_cache_min_compile_time_secs
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
+        try:
+            return timing.timed_compiling(jax.jit(lambda x: x * 1234.5).lower(1.0).compile)[1]
+        finally:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", before)
+
+    backend.prepare_backend()
+    compilation_cache.reset_cache()
+    unstored, stored = compiled(1000), compiled(0)
+    assert unstored.here == unstored.cold > 0
+    assert 0 < stored.here < stored.cold
 
 
 def test_a_kl_model(cli, moments):

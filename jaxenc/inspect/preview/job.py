@@ -1,9 +1,8 @@
-"""A job on its first samples, through the job's own loader and steps. Only this file knows the pipeline."""
+"""A job on its first samples, through the job's own loader and steps. It and `timing` know the pipeline."""
 
 import collections
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from jaxenc.format import records
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import TIME, VIEW, Spec, stored_bytes
 from jaxenc.inspect import tiles
+from jaxenc.inspect.preview.timing import Startup, TimedSteps
 from jaxenc.job import capacity
 from jaxenc.job.encode import EncodeRequest
 from jaxenc.job.plan import Plan
@@ -37,7 +37,7 @@ PICTURES = 0
 _MAX_UNITS = 8
 _MOST_KINDS = 4  # The decoder is compiled for each shape.
 _BUCKET_SAMPLES, _BUCKET_SECONDS = 256, 10
-_COUNTING_SECONDS, _LONG_STEP_SECONDS = 5, 2
+_COUNTING_SECONDS = 5
 _RECORD_OVERHEAD, _SHARD_OVERHEAD, _LEAST_SHARD = 90, 96 << 10, 128 << 10  # ArrayRecord's, in bytes.
 
 
@@ -92,16 +92,24 @@ class Estimate(NamedTuple):
     inputs: int | None
     """In the whole job. If that can't be told, the time and the size are those of a million."""
     seconds: float
+    """Without the start-up."""
     size: float
+    startup: Startup
+    """Loading the models, planning and compiling."""
 
 
 class TrialJob:
     def __init__(self, settings: EncodeSettings, wanted: int, log: Log) -> None:
         """Loads the models, and reads the first samples: about `wanted` pictures of each kind."""
         phase("loading the model")
+        started, cpu_started = time.perf_counter(), time.process_time()
         self._request = request = EncodeRequest.of(settings, log)
+        # Waiting for a download doesn't count, since the job will find the model in the cache.
+        self._starting = min(time.perf_counter() - started, time.process_time() - cpu_started)
         phase("planning")
+        started = time.perf_counter()
         self._loader_workers, self._log, self._plan = settings.loader_workers, log, request.make_plan()
+        self._starting += time.perf_counter() - started
         self._work, encoder = (
             request.work(self._plan, range(len(self._plan.units))),
             request.encoders[PICTURES],
@@ -116,7 +124,7 @@ class TrialJob:
         )
         _require_usable(self.samples)
         self.caption_field = caption_field(self.samples.schema.fields, request.job.settings)
-        self._steps = _TimedSteps(request)
+        self._steps = TimedSteps(request)
 
     def encode(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
         """What the job's step gives for each picture's items. Those of one step share their batches."""
@@ -129,7 +137,7 @@ class TrialJob:
 
     def estimate(self) -> Estimate:
         samples, plan = self.samples, self._plan
-        device_seconds = self._steps.seconds_for(samples)
+        device_seconds, compiling = self._steps.seconds_for(samples.item_counts, samples.first_items)
         needs = capacity.estimate(plan, self._work, self._request.encoded_bytes(plan))
         workers, threads, _, _ = capacity.fit(
             needs,
@@ -150,6 +158,7 @@ class TrialJob:
             inputs=inputs,
             seconds=scale * max(input_seconds, device_seconds),
             size=max(scale * samples.stored_bytes + shards * _SHARD_OVERHEAD, shards * _LEAST_SHARD),
+            startup=compiling.plus(self._starting, self._starting),
         )
 
 
@@ -283,55 +292,6 @@ def _require_usable(samples: FirstSamples) -> None:
     if samples.skips:
         counts += f" The first: {samples.skips[0].key}: {samples.skips[0].reason}"
     raise RequestError(f"none of the first samples is usable: {counts}")
-
-
-class _TimedSteps:
-    """Runs the job's own steps, and times them once they are warm."""
-
-    def __init__(self, request: EncodeRequest) -> None:
-        self._encoders, self.on_cpu = request.encoders, False
-        self._seconds: dict[StepKey, float] = {}
-        """For one item."""
-        self._devices: Any = None
-        if request.uses_devices:
-            import jax
-
-            from jaxenc.pipeline.step import Devices
-
-            self._devices, self.on_cpu = Devices(request.encoders), jax.default_backend() == "cpu"
-
-    def run(self, key: StepKey, arrays: np.ndarray) -> np.ndarray:
-        """The step's first output for each item."""
-        encoder = self._encoders[key.encoder]
-        if not encoder.runs_on_device:
-            return arrays
-        step = self._devices.step(key)
-
-        def batch(number: int) -> np.ndarray:
-            return arrays[np.arange(number * step.size, (number + 1) * step.size) % len(arrays)]
-
-        started = time.perf_counter()
-        results = [step.collect(step.submit(batch(0)))]
-        least = 2 if time.perf_counter() - started > _LONG_STEP_SECONDS else 3
-        batches = list(map(batch, range(1, max(least, math.ceil(len(arrays) / step.size)))))
-        started = time.perf_counter()
-        results += map(step.collect, list(map(step.submit, batches)))
-        self._seconds[key] = (time.perf_counter() - started) / (len(batches) * step.size)
-        if not all(np.all(result.finite) for result in results):
-            raise RequestError(f"{encoder.name}: {encoder.overflow_reason}")
-        return np.concatenate([result.outputs[0] for result in results])[: len(arrays)]
-
-    def seconds_for(self, samples: FirstSamples) -> float:
-        """For all the samples. A shape that wasn't run goes by its size and its encoder's commonest shape."""
-        total, commonest = 0.0, dict[int, StepKey]()
-        for key, count in samples.item_counts.most_common():
-            if self._encoders[key.encoder].runs_on_device:
-                like = key if key in self._seconds else commonest.get(key.encoder, key)
-                commonest.setdefault(key.encoder, key)
-                if like not in self._seconds:
-                    self.run(like, samples.first_items[like])
-                total += count * self._seconds[like] * math.prod(key.item.shape) / math.prod(like.item.shape)
-        return total
 
 
 def _count_inputs(plan: Plan, work: Work) -> int | None:

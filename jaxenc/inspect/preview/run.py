@@ -34,8 +34,8 @@ class PreviewSettings(EncodeSettings):
         require_at_least(1, samples=self.samples)
 
 
-def preview(settings: PreviewSettings, log: Log) -> list[str]:
-    """Returns what it found, as lines."""
+def preview(settings: PreviewSettings, log: Log, importing: float) -> list[str]:
+    """Returns what it found, as lines. Importing JAX took `importing` seconds, as it will in the job."""
     phase("planning")
     inputs = settings.reading.find_inputs(lambda message: None)  # The job finds them again, and warns.
     grid = _outside(settings.grid, inputs)
@@ -62,7 +62,7 @@ def preview(settings: PreviewSettings, log: Log) -> list[str]:
         lines.append("--clip_format=mp4 also writes the first clip as a playable file.")
     elif movie_file:
         log("warning: --clip_format=mp4 had no effect: the first samples are all stills.")
-    return [*lines, *quality.model_lines(job.tokenizer, trials), *_estimate_lines(job.estimate())]
+    return [*lines, *quality.model_lines(job.tokenizer, trials), *_estimate_lines(job.estimate(), importing)]
 
 
 def _outside(grid: str, inputs: list[Input]) -> str:
@@ -124,10 +124,16 @@ def _trouble_lines(samples: FirstSamples) -> Iterator[str]:
         yield f"warning: {failure.input} can't be read to its end: {failure.failure}"
 
 
-def _estimate_lines(estimate: Estimate) -> Iterator[str]:
-    input_rate, device_rate, inputs, seconds, size = estimate
+def _estimate_lines(estimate: Estimate, importing: float) -> Iterator[str]:
+    input_rate, device_rate, inputs, seconds, size, startup = estimate
     device = f", device {rate(device_rate)}" if device_rate else ""
     limit = "device" if device_rate and device_rate < input_rate else "input"
     yield f"Speed on this machine: input {rate(input_rate)}{device}. The {limit} limits it."
     whole = f"the whole job, about {counted(inputs, 'input')}" if inputs else "each million inputs"
+    here, cold = startup.plus(importing, importing)
+    seconds += here if inputs else 0
     yield f"Estimated time and size of {whole}: {duration(seconds)}, {byte_size(size)}."
+    starting = f"Starting and compiling take {duration(here)} {'of that' if inputs else 'besides'}"
+    if duration(cold) != duration(here):
+        starting += f". Without the programs that preview has cached here, they would take {duration(cold)}"
+    yield f"{starting}."
