@@ -57,7 +57,11 @@ def results(encoder, platform, pictures):
     step, batch = quick_jit(function), np.stack([*items, np.zeros_like(items[0])])
     (outputs,), finite = jax.device_get(step(params, batch))
     assert finite.all()
-    np.testing.assert_array_equal(step(params, batch[::-1])[0][0], outputs[::-1])
+    # Only a CPU's own step, which takes one item at a time, gives the same bits at another place too.
+    others = np.stack([items[0], *[np.zeros_like(items[0])] * len(items)])
+    np.testing.assert_array_equal(step(params, others)[0][0][0], outputs[0])
+    if platform == "cpu":
+        np.testing.assert_array_equal(step(params, batch[::-1])[0][0], outputs[::-1])
     rows, found = iter(outputs), []
     for task in tasks:
         ((_, spec),) = task.outputs
@@ -261,4 +265,4 @@ def test_a_cpu_does_not_encode_the_items_that_pad_a_batch(monkeypatch):
     encoder = PictureEncoder(load_tokenizer("tiny"), [(8, 16), (16, 8)])
     results(encoder, "cpu", [np.zeros((1, 1, 16, 8, 3), np.uint8)])
     jax.effects_barrier()
-    assert encoded == [[[16, 8]]] * 2
+    assert encoded == [[[16, 8]]] * 3
