@@ -92,7 +92,7 @@ def timed_compiling(compile: Callable[[], Any]) -> tuple[Any, Startup]:
 
     reported: dict[str, float] = collections.defaultdict(float)
 
-    def listen(event: str, duration_secs: float = 1, **_: Any) -> None:
+    def listen(event: str, duration_secs: Any = 1, **_: Any) -> None:
         reported[event] += duration_secs
 
     monitoring.register_event_listener(listen)
