@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,13 @@ from jax import lax
 
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import features
+from jaxenc.models.cpu.blocks import BlockLimits
 from jaxenc.models.cpu.winograd import DIRECT, Algorithm
 
 UNPACKED_ROWS = 50
 """Up to this many, XLA's matrix product reads its right operand where it lies instead of repacking it."""
-
-
-class BlockLimits(NamedTuple):
-    """How many tiles a block may have."""
-
-    most: int
-    group: int
-    """The matrix product takes this many at once, so other counts cost as much as the next multiple."""
+_WIDE = 256 * 256
+"""Inputs times outputs. Repacking weights this wide takes a good part of the time of multiplying by them."""
 
 
 @jax.tree_util.register_dataclass
@@ -39,19 +34,12 @@ class Filter:
     """`algorithm.transform(kernel)`. Products are taken in its type, and summed in float32."""
     bias: np.ndarray
     algorithm: Algorithm = dataclasses.field(metadata={"static": True})
-    on_left: bool = dataclasses.field(default=False, metadata={"static": True})
+    on_left: bool = dataclasses.field(metadata={"static": True})
     """Whether the weights are `[products², out, in]`, as the left operand, which XLA never repacks."""
 
     @classmethod
-    def of(
-        cls,
-        kernel: np.ndarray,
-        bias: np.ndarray,
-        algorithm: Algorithm,
-        *,
-        bfloat16: bool,
-        on_left: bool = False,
-    ) -> "Filter":
+    def of(cls, kernel: np.ndarray, bias: np.ndarray, algorithm: Algorithm, *, bfloat16: bool) -> "Filter":
+        on_left = kernel.shape[2] * kernel.shape[3] >= _WIDE
         weights = algorithm.transform(kernel.swapaxes(2, 3) if on_left else kernel)
         if bfloat16 and algorithm.tile == 2:  # Larger tiles magnify the rounding about tenfold.
             weights = weights.astype(jnp.bfloat16)
@@ -61,16 +49,12 @@ class Filter:
     def block_limits(self) -> BlockLimits:
         """Wide weights don't stay in cache, so there it pays to use each for more tiles."""
         if self.on_left:
-            return BlockLimits(128, features.columns_at_once())
-        is_narrow = self.weights.shape[-2] * self.weights.shape[-1] <= 128 * 128
-        return BlockLimits(UNPACKED_ROWS if is_narrow else 128, features.rows_at_once())
+            return BlockLimits(128 if self.algorithm.tile < 6 else 96, features.columns_at_once())
+        return BlockLimits(UNPACKED_ROWS, features.rows_at_once())
 
-    def convolve(
-        self, window: jax.Array, rows: int, columns: int, corner: tuple[int, int] = (0, 0)
-    ) -> jax.Array:
-        """The pixels of `rows` by `columns` tiles from `corner` -> `[rows * tile, columns * tile, out]`."""
-        products = self.multiply(_transformed(self.algorithm, window, rows, columns, corner))
-        return self.to_pixels(products, rows, columns) + self.bias[None, None]
+    def products(self, window: jax.Array, is_row_start: jax.Array) -> jax.Array:
+        """Takes the pixels that a `Block` reads, and gives what `to_pixels` takes."""
+        return self.multiply(_transformed(self.algorithm, window, is_row_start))
 
     def multiply(self, x: jax.Array) -> jax.Array:
         """`[products², tiles, in]` -> `[products², tiles, out]`. `on_left` swaps the last two axes."""
@@ -79,31 +63,26 @@ class Filter:
             return jnp.einsum("poi,pti->pot", self.weights, x, preferred_element_type=jnp.float32)
         return jnp.matmul(x, self.weights, preferred_element_type=jnp.float32)
 
-    def to_pixels(self, y: jax.Array, rows: int, columns: int) -> jax.Array:
-        a, after = self.algorithm, self.algorithm.after.astype(np.float32)
-        if self.on_left:  # Both axes at once, so that as little as possible is left to transpose.
-            y = jnp.tensordot(np.kron(after, after), y, 1).reshape(a.tile, a.tile, -1, rows, columns)
-            y = y.transpose(3, 1, 4, 0, 2)
-        else:
-            y = jnp.tensordot(after, y.reshape(a.products, a.products, rows, columns, -1), 1)
-            y = y.transpose(1, 2, 3, 0, 4)  # [vertical product, rows, columns, pixel across, out]
-            y = _total(after[None, :, i, None, None, None] * y[i, :, None] for i in range(a.products))
-        return y.reshape(rows * a.tile, columns * a.tile, -1)
+    def to_pixels(self, y: jax.Array) -> jax.Array:
+        """`[pixels, out]`, in the order that a `Block` writes."""
+        a, after, sides = self.algorithm, self.algorithm.after.astype(np.float32), y.shape[1:]
+        y = jnp.tensordot(after, y.reshape(a.products, a.products, -1), 1)
+        y = jnp.matmul(np.tile(after, (a.tile, 1, 1)), y).reshape(-1, *sides)
+        return (y.swapaxes(1, 2) if self.on_left else y).reshape(-1, len(self.bias)) + self.bias[None]
 
 
 class OneOf:
     """One of several filters of one shape, chosen as the program runs. All share its compiled transforms."""
 
-    def __init__(self, filters: Sequence[Filter], index: jax.Array, bias: jax.Array) -> None:
+    def __init__(self, filters: Sequence[Filter], index: jax.Array, bias: Any) -> None:
         """`bias` is the chosen one's."""
-        self._filters, self._index, self.bias = filters, index, bias
-        self.algorithm, self.block_limits = filters[0].algorithm, filters[0].block_limits
+        self._filters, self._index = filters, index
+        self.to_pixels = dataclasses.replace(filters[0], bias=bias).to_pixels
 
-    def convolve(self, window: jax.Array, rows: int, columns: int) -> jax.Array:
-        x = _transformed(self.algorithm, window, rows, columns, (0, 0))
+    def products(self, window: jax.Array, is_row_start: jax.Array) -> jax.Array:
+        x = _transformed(self._filters[0].algorithm, window, is_row_start)
         # Indexing a stack of the weights would copy them.
-        products = lax.switch(self._index, [f.multiply for f in self._filters], x)
-        return self._filters[0].to_pixels(products, rows, columns) + self.bias[None, None]
+        return lax.switch(self._index, [f.multiply for f in self._filters], x)
 
 
 @jax.tree_util.register_dataclass
@@ -117,27 +96,24 @@ class DirectFilter:
     algorithm = DIRECT
     block_limits = BlockLimits(1024, 1)
 
-    def convolve(self, window: jax.Array, rows: int, columns: int) -> jax.Array:
-        kernel, layouts = jnp.asarray(self.kernel), ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(window[None], kernel, (1, 1), "VALID", dimension_numbers=layouts)
-        return y[0] + self.bias[None, None]
+    def products(self, window: jax.Array, is_row_start: jax.Array) -> jax.Array:
+        taps = _transformed(DIRECT, window, is_row_start).swapaxes(0, 1)
+        return taps.reshape(len(taps), -1) @ self.kernel.swapaxes(0, 1).reshape(-1, len(self.bias))
+
+    def to_pixels(self, y: jax.Array) -> jax.Array:
+        return y + self.bias[None]
 
 
 AnyFilter = Filter | OneOf | DirectFilter
 
 
-def _transformed(
-    a: Algorithm, window: jax.Array, rows: int, columns: int, corner: tuple[int, int]
-) -> jax.Array:
+def _transformed(a: Algorithm, window: jax.Array, is_row_start: jax.Array) -> jax.Array:
     """`[products², tiles, in]`"""
-    tops, lefts = (range(start, start + a.window) for start in corner)
-    x = _combine(a.before, [_every(a.step, window, top, rows, axis=0) for top in tops])
-    x = _combine(a.before, [_every(a.step, x, left, columns, axis=2) for left in lefts])
-    return x.reshape(a.products**2, rows * columns, -1)
-
-
-def _every(step: int, x: jax.Array, start: int, count: int, *, axis: int) -> jax.Array:
-    return lax.slice_in_dim(x, start, start + (count - 1) * step + 1, step, axis)
+    tiles, x = len(is_row_start) - 1, _combine(a.before, list(window))
+    columns = [lax.slice_in_dim(x, i, i + (tiles - 1) * a.step + 1, a.step, axis=1) for i in range(a.window)]
+    columns[0] = jnp.where(is_row_start[None, :-1, None], 0, columns[0])
+    columns[-1] = jnp.where(is_row_start[None, 1:, None], 0, columns[-1])
+    return _combine(a.before, columns).reshape(a.products**2, tiles, -1)
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[jax.Array]) -> jax.Array:

@@ -78,9 +78,19 @@ def _doubling(points: tuple[float, ...]) -> Algorithm:
 
 
 # The numbers are products for each output pixel, where a direct convolution takes 9. Larger tiles
-# take fewer still, but lose in the transforms what they gain, and round worse.
+# take fewer, but have larger weights, overhang a small picture more, and round worse.
 DIRECT = Algorithm(np.eye(3), np.eye(3), np.ones((1, 3)), step=1)
 TILE_2 = _toom_cook((0, 1, -1))  # 4
 TILE_4 = _toom_cook((0, 2 / 3, -2 / 3, 3 / 2, -3 / 2))  # 2.25; these points round better than ±1, ±2.
-HALVING = _halving((0, 1))  # 6.25
+TILE_6 = _toom_cook((0, 1, -1, 2, -2, 1 / 2, -1 / 2))  # 1.78
+HALVING_2 = _halving((0, 1))  # 6.25
+HALVING_4 = _halving((0, 1, -1, 1 / 2))  # 5.06
 DOUBLING = _doubling((0, 1, -1, 2, -1 / 2))  # 1.56
+
+TILE_6_STRIDE = 2
+"""The deepest level that has pixels enough for `TILE_6`, in a picture of 256 px."""
+
+
+def halving(stride: int, bfloat16: bool) -> Algorithm:
+    """From the level at `stride`."""
+    return HALVING_2 if bfloat16 or stride >= 8 else HALVING_4

@@ -7,8 +7,9 @@ from model_files import load_case, publish, relative_error, seeded_model
 
 from jaxenc import load_tokenizer
 from jaxenc.models import steps
-from jaxenc.models.cpu import attention, convolution, features, winograd
-from jaxenc.models.cpu.convolution import Plane, blank, convolve
+from jaxenc.models.cpu import attention, features, filters, winograd
+from jaxenc.models.cpu.blocks import Blocks, Extent
+from jaxenc.models.cpu.convolution import convolve, convolve_frames
 from jaxenc.models.cpu.filters import DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_network as network
 from jaxenc.models.families.ldm.architecture import Architecture
@@ -38,66 +39,61 @@ def direct(x, kernel, algorithm):
         x = x.repeat(2, axis=0).repeat(2, axis=1)
     padded = np.pad(x.astype(float), [(1, 1), (1, 1), (0, 0)])
     y = np.einsum("hwcij,ijco->hwo", np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1)), kernel)
-    return y[1::2, 1::2] if algorithm is winograd.HALVING else y
+    return y[1::2, 1::2] if algorithm.step == 2 * algorithm.tile else y
 
 
 @pytest.mark.parametrize(
-    ("name", "height", "width", "rows_at_once", "on_left"),
+    ("name", "rows_at_once", "on_left"),
     [
-        ("TILE_4", 1, 1, 5, False),
-        ("TILE_4", 37, 53, 5, False),
-        ("TILE_4", 101, 18, 6, True),
-        ("TILE_2", 15, 23, 6, True),
-        ("HALVING", 34, 70, 5, False),
-        ("DOUBLING", 13, 27, 6, True),
-        ("DIRECT", 45, 50, 5, False),
+        ("TILE_6", 6, False),
+        ("TILE_4", 5, True),
+        ("TILE_2", 5, False),
+        ("HALVING_4", 6, True),
+        ("HALVING_2", 5, False),
+        ("DOUBLING", 6, True),
+        ("DIRECT", 5, False),
     ],
 )
-def test_one_layer_with_its_norm_residual_and_statistics(
-    name, height, width, rows_at_once, on_left, monkeypatch
+def test_one_program_gives_a_layer_and_its_statistics_for_every_size(
+    name, rows_at_once, on_left, monkeypatch
 ):
+    """The padding is NaN, so that none of it can reach a result unnoticed."""
     monkeypatch.setattr(features, "rows_at_once", lambda: rows_at_once)
-    algorithm, x, kernel = getattr(winograd, name), normal(height, width, 5), normal(3, 3, 5, 7)
-    (gain, offset), bias = normal(2, 5), 1000 + normal(7)
-    z = x * gain + offset
-    want = direct(z / (1 + np.exp(-z)), kernel, algorithm) + bias
-    residual = normal(*want.shape)
-    want += residual
-
-    def with_nan_margin(image):
-        inside = np.asarray(convolution.with_margin(np.ones_like(image))) == 1
-        return np.where(inside, np.asarray(convolution.with_margin(image)), np.float32("nan"))[None]
+    monkeypatch.setattr(filters, "_WIDE", 0 if on_left else 1000)
+    algorithm, kernel, bias = getattr(winograd, name), normal(3, 3, 5, 7), 1000 + normal(7)
+    halves = algorithm.step == 2 * algorithm.tile
+    drawn = np.random.default_rng(0).integers(1, 40, (20, 2)).tolist()
+    sizes = [(h << halves, w << halves) for h, w in [(1, 1), (1, 300), (300, 1), (60, 71), *drawn]]
+    capacity = max(h * w for h, w in sizes)
+    is_direct = algorithm is winograd.DIRECT
+    f = DirectFilter(kernel, bias) if is_direct else Filter.of(kernel, bias, algorithm, bfloat16=False)
 
     @jax.jit
-    def run(data, f, into):
-        plane = convolve(Plane(data, height, width, None, None), f, norm=(gain, offset), into=into, add=True)
-        return plane.image, plane.mean, plane.variance
+    def run(x, f, into, height, width):
+        blocks = Blocks.of(Extent(height, width, capacity, sizes), algorithm, f.block_limits)
+        return convolve(x, f, blocks, into, before=lambda x: x + 1, add=True)
 
-    if algorithm is winograd.DIRECT:
-        f = DirectFilter(kernel, bias)
-    else:
-        f = Filter.of(kernel, bias, algorithm, bfloat16=False, on_left=on_left)
-    image, mean, variance = run(with_nan_margin(x), f, with_nan_margin(residual))
-    np.testing.assert_allclose(image, want, rtol=0, atol=5e-4)
-    np.testing.assert_allclose(mean, want.mean(axis=(0, 1)), rtol=1e-6)
-    np.testing.assert_allclose(variance, want.var(axis=(0, 1)), rtol=1e-4)
+    def flat(picture, capacity):
+        rows = picture.reshape(-1, picture.shape[-1])
+        return np.pad(rows, [(0, capacity - len(rows)), (0, 0)], constant_values=np.nan)
+
+    for height, width in sizes:
+        x = normal(height, width, 5)
+        want = direct(x + 1, kernel, algorithm) + bias
+        residual, room = normal(*want.shape), capacity * algorithm.tile**2 // algorithm.step**2
+        want += residual
+        got, (mean, variance) = run(flat(x, capacity), f, flat(residual, room), height, width)
+        np.testing.assert_allclose(got, flat(want, room), rtol=0, atol=5e-4)
+        np.testing.assert_allclose(mean, want.mean(axis=(0, 1)), rtol=1e-6)
+        np.testing.assert_allclose(variance, want.var(axis=(0, 1)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["TILE_2", "TILE_4", "HALVING", "DOUBLING", "DIRECT"])
-@pytest.mark.parametrize(("rows_at_once", "columns_at_once"), [(5, 16), (6, 8)])
-def test_blocks_never_reach_past_the_margin(name, rows_at_once, columns_at_once, monkeypatch):
-    """XLA would move such a block back inside, and so give wrong values without an error."""
-    monkeypatch.setattr(features, "rows_at_once", lambda: rows_at_once)
-    monkeypatch.setattr(features, "columns_at_once", lambda: columns_at_once)
-    a = getattr(winograd, name)
-    filters = [Filter(np.empty((0, width, width)), None, a, width == 512) for width in (128, 192, 512)]
-    for f in [DirectFilter(None, None)] if a is winograd.DIRECT else filters:
-        for units in [*range(1, 140), 250, 512, 1021]:
-            size = 2 * units if a is winograd.DOUBLING else units
-            for tiles in convolution.block_shape(size, size, a.tile, f.block_limits):
-                covered = -(-size // (tiles * a.tile)) * tiles
-                assert 1 + covered * a.tile <= convolution.room(size)
-                assert (covered - 1) * a.step + a.window <= convolution.room(size * a.step // a.tile)
+def test_each_frame_may_have_its_own_filter():
+    x, kernels, a = normal(3, 15, 23, 4), normal(3, 3, 3, 4, 6), winograd.TILE_4
+    each = [Filter.of(kernel, np.zeros(6, np.float32), a, bfloat16=False) for kernel in kernels]
+    got = jax.jit(lambda x, each: convolve_frames(x.reshape(3, -1, 4), each, Extent.fixed(15, 23)))(x, each)
+    want = np.stack([direct(frame, kernel, a) for frame, kernel in zip(x, kernels, strict=True)])
+    assert relative_error(got.reshape(want.shape), want) < 1e-5
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +104,7 @@ def deep():
 @pytest.mark.parametrize(("part", "shape"), [("encode", (1, 48, 80, 3)), ("decode", (1, 3, 5, 4))])
 @pytest.mark.slow
 def test_the_whole_network_agrees_with_the_native_one(deep, part, shape, monkeypatch):
-    monkeypatch.setattr(network, "_WIDE", 16 * 16)
+    monkeypatch.setattr(filters, "_WIDE", 16 * 16)
     x, prepare = normal(*shape), getattr(network, part + "r")
     want = jax.jit(lambda model, x: getattr(model, part)(x))(deep, x)
     exact, fast = (jax.jit(lambda f, x: f(x))(prepare(deep, bfloat16=b), x) for b in (False, True))
@@ -118,10 +114,10 @@ def test_the_whole_network_agrees_with_the_native_one(deep, part, shape, monkeyp
 
 def test_bfloat16_stays_close():
     x, kernel = normal(20, 12, 32), normal(3, 3, 32, 8)
-    for algorithm in (winograd.TILE_2, winograd.HALVING, winograd.TILE_4, winograd.DOUBLING):
+    for algorithm in (winograd.TILE_2, winograd.HALVING_2, winograd.TILE_6):
         f = Filter.of(kernel, np.zeros(8, np.float32), algorithm, bfloat16=True)
-        got = jax.jit(lambda x, f: convolve(Plane.of(x), f, into=blank(Plane.of(x), f, 1)).image)(x, f)
-        assert relative_error(got, direct(x, kernel, algorithm)) < 2**-7
+        got = jax.jit(lambda x, f: convolve_frames(x.reshape(1, -1, 32), [f], Extent.fixed(20, 12)))(x, f)
+        assert relative_error(got, direct(x, kernel, algorithm).reshape(got.shape)) < 2**-7
 
 
 def test_a_tokenizer_on_this_path_agrees_with_diffusers(tmp_path, monkeypatch):
@@ -158,9 +154,10 @@ def test_f16_takes_this_path_and_tiny_does_not():
 
 
 def test_attention_over_many_keys_agrees_with_a_plain_softmax():
-    rng = np.random.default_rng(0)
-    keys, queries = (rng.normal(size=(1, count, 8)).astype(np.float32) * 5 for count in (4200, 300))
-    scores = queries[0].astype(float) @ keys[0].T / 8**0.5
-    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-    wanted = weights @ keys[0] / weights.sum(axis=1, keepdims=True)
-    assert relative_error(jax.jit(attention.attend_to)(keys, queries)[0], wanted) < 1e-5
+    keys, queries, attend_to = 5 * normal(2501, 8), 5 * normal(2502, 8)[1:], jax.jit(attention.attend_to)
+    for count in (1, 900, 2501):
+        scores = queries[:count].astype(float) @ keys[:count].T / 8**0.5
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        wanted = weights @ keys[:count] / weights.sum(axis=1, keepdims=True)
+        got = attend_to(keys, queries, count)
+        assert relative_error(got[:count], wanted) < 1e-5 and np.isfinite(got).all()

@@ -15,7 +15,9 @@ from jaxenc import load_tokenizer
 from jaxenc.models import flat
 from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.models.encoders.protocol import CutSample, ItemType, Picture
+from jaxenc.models.families.ldm import cpu_network as ldm_network
 from jaxenc.models.families.protocol import steps_of
+from jaxenc.models.families.wan import cpu_layers as wan_layers
 from jaxenc.models.tiles import FlatTiling, cover
 from jaxenc.transforms.geometry import Geometry
 
@@ -82,11 +84,11 @@ CASES = [
         pytest.param(name, frames, platform, marks=slow)
         for name, frames, platforms in [
             ("taming_vq", 2, ["cpu", "tpu"]),
-            ("attending_kl", 1, ["cpu", "gpu", "tpu"]),
-            ("wan21", 1, ["gpu", "tpu"]),
+            ("attending_kl", 1, ["cpu", "tuned cpu", "gpu", "tpu"]),
+            ("wan21", 1, ["tuned cpu", "gpu", "tpu"]),
             ("wan22", 1, ["cpu", "tpu"]),
             ("wan21", 9, ["cpu", "tpu"]),
-            ("wan22", 13, ["gpu", "tpu"]),  # It is padded to 17.
+            ("wan22", 13, ["tuned cpu", "gpu", "tpu"]),  # It is padded to 17.
         ]
         for platform in platforms
     ),
@@ -94,13 +96,16 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "frames", "platform"), CASES)
-def test_pictures_of_mixed_sizes_equal_each_alone(tokenizers, name, frames, platform):
+def test_pictures_of_mixed_sizes_equal_each_alone(tokenizers, name, frames, platform, monkeypatch):
     tokenizer = attending_kl(tokenizers) if name == "attending_kl" else tokenizers(name)
     random = np.random.default_rng(list(f"{name} {frames} {platform}".encode()))
     sizes = in_pixels(random_sizes(random), tokenizer.stride)
     pictures = [random.integers(0, 256, (frames, *size, 3), np.uint8) for size in sizes[:2]]
     pictures = [np.stack([picture, picture[:, :, ::-1]]) for picture in pictures]
-    found = results(PictureEncoder(tokenizer, sizes), platform, pictures)
+    with monkeypatch.context() as patch:
+        for path in (ldm_network, wan_layers):
+            patch.setattr(path, "pays_off", lambda architecture: platform == "tuned cpu")
+        found = results(PictureEncoder(tokenizer, sizes), platform.split()[-1], pictures)
     for views, got in zip(pictures, found, strict=True):
         want = alone(tokenizer, views)
         assert got.shape == want.shape

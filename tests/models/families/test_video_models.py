@@ -13,9 +13,7 @@ from PIL import Image
 from jaxenc import load_tokenizer, open_dataset
 from jaxenc.errors import RequestError
 from jaxenc.models import steps
-from jaxenc.models.cpu import features, winograd
-from jaxenc.models.cpu.filters import Filter
-from jaxenc.models.cpu.frames import convolve_frames
+from jaxenc.models.cpu import features
 from jaxenc.models.encoders.pictures import PictureEncoder, default_batch_size
 from jaxenc.models.encoders.protocol import CutSample, ItemType, Picture
 from jaxenc.models.families.wan import cpu_layers
@@ -178,33 +176,6 @@ def test_fast_narrows_the_tuned_path_only_on_a_cpu_with_bfloat16(wan22, monkeypa
         _, params = steps.encode_clip_step(wan22[0].autoencoder, "signed", precision, "cpu")
         types = {leaf.dtype.name for leaf in jax.tree.leaves(params)}
         assert ("bfloat16" in types) == (precision == "fast" and instructions)
-
-
-@pytest.mark.parametrize(
-    ("name", "height", "width"),
-    [("TILE_4", 1, 2), ("TILE_4", 61, 50), ("TILE_2", 15, 23), ("HALVING", 34, 70), ("DOUBLING", 29, 27)],
-)
-def test_blocks_that_overlap_or_overhang_give_the_plain_convolution(name, height, width):
-    algorithm, rng = getattr(winograd, name), np.random.default_rng(0)
-    x, kernel, bias = (
-        rng.standard_normal(shape, np.float32) for shape in ((2, height, width, 3), (3, 3, 3, 4), 4)
-    )
-    given = (x + 1).repeat(2, axis=1).repeat(2, axis=2) if name == "DOUBLING" else x + 1
-    windows = np.lib.stride_tricks.sliding_window_view(
-        np.pad(given, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
-    )
-    want = (
-        np.einsum("thwcij,ijco->thwo", windows[:, 1::2, 1::2] if name == "HALVING" else windows, kernel)
-        + bias
-    )
-    residual, f = (
-        rng.standard_normal(want.shape, np.float32),
-        Filter.of(kernel, bias, algorithm, bfloat16=False),
-    )
-    got = jax.jit(lambda x, residual: convolve_frames(x, f, before=lambda x: x + 1, residual=residual))(
-        x, residual
-    )
-    assert_close(got, want + residual)
 
 
 def test_the_default_batch_of_clips_fits_the_chip():

@@ -1,9 +1,10 @@
-"""The autoencoder's layers for one image, on the weights that `cpu_network` prepares.
+"""The autoencoder's layers for one picture, on the weights that `cpu_network` prepares.
 
 Each takes its weights first and its input last.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,12 +13,26 @@ import numpy as np
 
 from jaxenc.models.blockwise import map_blocks
 from jaxenc.models.cpu.attention import Affine, attend_to, dense
-from jaxenc.models.cpu.convolution import Plane, blank, block_at, convolve, with_block
+from jaxenc.models.cpu.blocks import Blocks, Extent, blocks_in
+from jaxenc.models.cpu.convolution import Statistics, blank, convolve
 from jaxenc.models.cpu.filters import DirectFilter, Filter, OneOf
 from jaxenc.models.families.ldm.autoencoder import EPSILON
 
 SEARCH_GROUP = 128
-_SHORTCUT_ROWS = 4  # A plane's margin has room for the last rows' overhang.
+_SHORTCUT_PIXELS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Plane:
+    """One picture's activations, with what a norm needs to know of them."""
+
+    data: jax.Array
+    """`[buffers * capacity, channels]`. Between blocks, the picture is in the first buffer.
+
+    A residual block's two convolutions go back and forth between two buffers, so one loop runs them all.
+    """
+    statistics: Any
+    extent: Extent
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +42,8 @@ class Norm:
     bias: np.ndarray
     groups: int = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, x: Plane) -> tuple[jax.Array, jax.Array]:
-        """The gain and the offset, for each channel, that normalise `x`."""
+    def __call__(self, x: Statistics) -> tuple[jax.Array, jax.Array]:
+        """The gain and the offset, for each channel, that normalise a picture."""
 
         def group_mean(values: jax.Array) -> jax.Array:
             return values.reshape(self.groups, -1).mean(axis=1).repeat(len(values) // self.groups)
@@ -37,17 +52,33 @@ class Norm:
         gain = jax.lax.rsqrt(group_mean(x.variance + (x.mean - mean) ** 2) + EPSILON) * self.scale
         return gain, self.bias - mean * gain
 
+    def activation(self, x: Statistics) -> Callable[[jax.Array], jax.Array]:
+        """The norm and then `silu`, for a window. XLA vectorises `tanh` better than the logistic function."""
+        gain, offset = (term[None, None] / 2 for term in self(x))
+
+        def activate(window: jax.Array) -> jax.Array:
+            half = window * gain + offset
+            return half + half * jnp.tanh(half)
+
+        return activate
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plain:
-    """A convolution with nothing before it."""
+    """A convolution outside the residual blocks. Its result is a new array."""
 
     conv: Filter | DirectFilter
-    buffers: int = dataclasses.field(metadata={"static": True})
+    norm: Norm | None = None
+    buffers: int = dataclasses.field(default=1, metadata={"static": True})
 
     def __call__(self, x: Plane) -> Plane:
-        return convolve(x, self.conv, into=blank(x, self.conv, self.buffers))
+        f = self.conv
+        extent = x.extent.scaled(f.algorithm.tile, f.algorithm.step)
+        into = blank(self.buffers * extent.capacity, len(f.bias), x.data)
+        before = self.norm and self.norm.activation(x.statistics)
+        blocks = Blocks.of(x.extent, f.algorithm, f.block_limits)
+        return Plane(*convolve(x.data, f, blocks, into, before=before), extent)
 
 
 @jax.tree_util.register_dataclass
@@ -59,24 +90,35 @@ class Attention:
     value: Affine
     """Holds the output's projection too."""
 
-    def __call__(self, x: Plane) -> Plane:
-        (gain, offset), image = self.norm(x), x.image
-        normed = (image * gain[None, None] + offset[None, None]).reshape(1, x.height * x.width, -1)
-        mixed = dense(self.value, attend_to(normed, dense(self.query, normed)))
-        return x.holding(image + mixed.reshape(image.shape))
+    def __call__(self, x: Plane) -> tuple[jax.Array, Statistics]:
+        (gain, offset), extent = self.norm(x.statistics), x.extent
+        y = x.data[: extent.capacity]
+        normed = extent.zero_padding(y * gain[None] + offset[None])
+        y = extent.zero_padding(
+            y + dense(self.value, attend_to(normed, dense(self.query, normed), extent.pixels))
+        )
+        count = jnp.asarray(extent.pixels, np.float32)
+        mean = y.sum(axis=0) / count
+        variance = (extent.zero_padding(y - mean[None]) ** 2).sum(axis=0) / count
+        return jax.lax.dynamic_update_slice(x.data, y, (0, 0)), Statistics(mean, variance)
 
 
 def widen(norm: Norm, conv: Filter, shortcut: np.ndarray, x: Plane) -> Plane:
     """The first half of a residual block that changes the width. It leaves the shortcut in buffer 0."""
+    capacity = x.extent.capacity
+    size = min(capacity, _SHORTCUT_PIXELS)
 
-    def project(data: jax.Array, row: Any) -> tuple[jax.Array, None]:
-        at = (np.int32(0), row, np.int32(0), np.int32(0))
-        pixels = block_at(x.data, at, (1, _SHORTCUT_ROWS, *x.data.shape[2:]))
-        return with_block(data, pixels @ shortcut, at), None
+    def project(number: jax.Array, data: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * size, capacity - size)
+        pixels = jax.lax.dynamic_slice_in_dim(x.data, start, size, allow_negative_indices=False)
+        return jax.lax.dynamic_update_slice_in_dim(
+            data, pixels @ shortcut, start, 0, allow_negative_indices=False
+        )
 
-    rows = np.arange(1, 1 + x.height, _SHORTCUT_ROWS, dtype=np.int32)
-    data = jax.lax.scan(project, blank(x, conv, 2), rows)[0]
-    return convolve(x, conv, norm=norm(x), into=data, buffer=np.int32(1))
+    data = blank(2 * capacity, len(conv.bias), x.data)
+    data = jax.lax.fori_loop(0, blocks_in(x.extent.pixels, size), project, data)
+    blocks, before = Blocks.of(x.extent, conv.algorithm, conv.block_limits), norm.activation(x.statistics)
+    return Plane(*convolve(x.data, conv, blocks, data, write_from=capacity, before=before), x.extent)
 
 
 @jax.tree_util.register_dataclass
@@ -97,20 +139,26 @@ class Residuals:
     """The convolutions that they follow."""
 
     def __call__(self, x: Plane) -> Plane:
-        count = len(self.convs)
-
-        def plane(state: Any, buffer: Any) -> Plane:
-            data, mean, variance = state
-            return Plane(data, x.height, x.width, mean, variance, buffer)
+        count, capacity, first = len(self.convs), x.extent.capacity, self.convs[0]
+        blocks = Blocks.of(x.extent, first.algorithm, first.block_limits)
 
         def attend(state: Any, index: jax.Array) -> Any:
-            attention = jax.tree.map(lambda stack: stack[index], self.attentions)
-            return _state(attention(plane(state, np.int32(0))))
+            return jax.tree.map(lambda stack: stack[index], self.attentions)(
+                Plane(state[0], state[1], x.extent)
+            )
 
         def advance(state: Any, layer: Any) -> tuple[Any, None]:
-            index, buffer, norm, bias, attention = layer
-            h, conv = plane(state, buffer), OneOf(self.convs, index, bias)
-            state = _state(convolve(h, conv, norm=norm(h), into=None, buffer=1 - buffer, add=buffer == 1))
+            (data, statistics), (index, start, norm, bias, attention) = state, layer
+            state = convolve(
+                None,
+                OneOf(self.convs, index, bias),
+                blocks,
+                data,
+                read_from=start,
+                write_from=capacity - start,
+                before=norm.activation(statistics),
+                add=start > 0,
+            )
             if self.attention_after:
                 state = jax.lax.cond(attention >= 0, attend, lambda state, _: state, state, attention)
             return state, None
@@ -118,16 +166,8 @@ class Residuals:
         indices, attentions = np.arange(count, dtype=np.int32), np.full(count, -1, np.int32)
         attentions[list(self.attention_after)] = range(len(self.attention_after))
         biases = jnp.stack([conv.bias for conv in self.convs])
-        layers = (indices, (count - indices) % 2, self.norms, biases, attentions)
-        return plane(jax.lax.scan(advance, _state(x), layers)[0], np.int32(0))
-
-
-def _state(x: Plane) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return x.data, x.mean, x.variance
-
-
-def head(norm: Norm, conv: Filter, x: Plane) -> jax.Array:
-    return convolve(x, conv, norm=norm(x), into=blank(x, conv, 1)).image
+        layers = (indices, (count - indices) % 2 * capacity, self.norms, biases, attentions)
+        return Plane(*jax.lax.scan(advance, (x.data, x.statistics), layers)[0], x.extent)
 
 
 def search(table: np.ndarray, latents: jax.Array) -> jax.Array:
@@ -142,7 +182,7 @@ def search(table: np.ndarray, latents: jax.Array) -> jax.Array:
         members = jnp.take_along_axis(scores, group[:, None, None], axis=1)[:, 0]
         return (group * SEARCH_GROUP + jax.lax.argmax(members, 1, jnp.int32))[None]
 
-    n, h, w, c = latents.shape
-    rows = jnp.pad(latents.reshape(1, n * h * w, c), [(0, 0), (0, 0), (0, 1)], constant_values=1)
+    c = latents.shape[-1]
+    rows = jnp.pad(latents.reshape(1, -1, c), [(0, 0), (0, 0), (0, 1)], constant_values=1)
     # Few rows keep the scores in cache; a deep table is worth reading less often.
-    return map_blocks(block, rows, min(max(16, c // 2), 128)).reshape(n, h, w)
+    return map_blocks(block, rows, min(max(16, c // 2), 128)).reshape(latents.shape[:-1])

@@ -4,6 +4,7 @@ Each result is a `Partial`: it can be called, and it is a pytree whose leaves ar
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.tree_util import Partial
 from jaxenc.models.aligned import aligned, aligned_empty
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, dense, fold, matrix_of, weights_of
-from jaxenc.models.cpu.convolution import Plane
+from jaxenc.models.cpu.blocks import Extent
 from jaxenc.models.cpu.filters import DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_layers as layers
 from jaxenc.models.families.ldm.architecture import Architecture
@@ -26,9 +27,7 @@ from jaxenc.models.families.ldm.autoencoder import (
     Layer,
     ResnetBlock,
 )
-
-_WIDE = 256 * 256
-"""Inputs times outputs. Repacking weights this wide takes a good part of the time of multiplying by them."""
+from jaxenc.models.flat import Size
 
 
 def pays_off(architecture: Architecture) -> bool:
@@ -36,25 +35,26 @@ def pays_off(architecture: Architecture) -> bool:
     return min(architecture.widths) >= 96
 
 
-def encoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
-    """`model.encode`, for a batch of one."""
+def encoder(model: Autoencoder, *, bfloat16: bool, sizes: tuple[Size, ...] = ()) -> Partial:
+    """`model.encode`, for a batch of one. With `sizes` it takes a flat picture and its size."""
     kernel, bias = weights_of(model.encoder.conv_out)
     if model.quant_conv is not None:
         matrix, offset = matrix_of(model.quant_conv)
         kernel, bias = np.tensordot(kernel, matrix, 1), bias @ matrix + offset
-    conv_out = _filter((kernel, bias), _algorithm(model.architecture.stride), bfloat16=False)
+    conv_out = Filter.of(kernel, bias, _algorithm(model.architecture.stride), bfloat16=False)
     body = _body(DirectFilter(*weights_of(model.encoder.conv_in)), model.encoder.layers(), 1, bfloat16)
-    return _chain([*body, Partial(layers.head, _norm(model.encoder.norm_out), conv_out)])
+    run = functools.partial(_run_flat, sizes=sizes) if sizes else _run
+    return _chain(run, [*body, layers.Plain(conv_out, _norm(model.encoder.norm_out))])
 
 
 def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     """`model.decode`, for a batch of one."""
     stride = model.architecture.stride
-    first = [] if model.post_quant_conv is None else [Partial(dense, matrix_of(model.post_quant_conv))]
-    conv_in = _filter(weights_of(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
-    conv_out = _filter(weights_of(model.decoder.conv_out), _algorithm(1), bfloat16=False)
+    first = [] if model.post_quant_conv is None else [Partial(_project, matrix_of(model.post_quant_conv))]
+    conv_in = Filter.of(*weights_of(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
+    conv_out = Filter.of(*weights_of(model.decoder.conv_out), winograd.TILE_4, bfloat16=False)
     body = _body(conv_in, model.decoder.layers(), stride, bfloat16)
-    return _chain([*first, *body, Partial(layers.head, _norm(model.decoder.norm_out), conv_out)])
+    return _chain(_run, [*first, *body, layers.Plain(conv_out, _norm(model.decoder.norm_out))])
 
 
 def search(directions: jax.Array, offsets: jax.Array) -> Partial:
@@ -67,7 +67,7 @@ def search(directions: jax.Array, offsets: jax.Array) -> Partial:
 
 
 def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Any]:
-    prepared: list[Any] = [Partial(Plane.of), layers.Plain(first, buffers=1)]
+    prepared: list[Any] = [layers.Plain(first)]
     for head, *rest in _stretches(modules):
         if isinstance(head, ResnetBlock):
             if head.nin_shortcut is None:  # The blocks will work in the array that they are given.
@@ -75,11 +75,9 @@ def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, b
             prepared += _residuals([head, *rest], _algorithm(stride), bfloat16)
         else:
             down = isinstance(head, Downsample)
+            algorithm = winograd.halving(stride, bfloat16) if down else winograd.DOUBLING
             stride = stride * 2 if down else stride // 2
-            algorithm = winograd.HALVING if down else winograd.DOUBLING
-            prepared.append(
-                layers.Plain(_filter(weights_of(head.conv), algorithm, bfloat16=bfloat16), buffers=1)
-            )
+            prepared.append(layers.Plain(Filter.of(*weights_of(head.conv), algorithm, bfloat16=bfloat16)))
     return prepared
 
 
@@ -105,7 +103,7 @@ def _residuals(
         if isinstance(block, AttnBlock):
             attentions[len(convs) - 1] = _attention(block)
             continue
-        conv1 = _filter(weights_of(block.conv1), algorithm, bfloat16=bfloat16)
+        conv1 = Filter.of(*weights_of(block.conv1), algorithm, bfloat16=bfloat16)
         kernel, bias = weights_of(block.conv2)
         if block.nin_shortcut is None:
             norms.append(_norm(block.norm1))
@@ -115,7 +113,7 @@ def _residuals(
             widening.append(Partial(layers.widen, _norm(block.norm1), conv1, shortcut))
             bias = bias + shortcut_bias
         norms.append(_norm(block.norm2))
-        convs.append(_filter((kernel, bias), algorithm, bfloat16=bfloat16))
+        convs.append(Filter.of(kernel, bias, algorithm, bfloat16=bfloat16))
     stacked = _stacked(list(attentions.values())) if attentions else None
     return [*widening, layers.Residuals(_stacked(norms), convs, stacked, tuple(attentions))]
 
@@ -124,13 +122,10 @@ def _stacked(alike: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *alike)
 
 
-def _filter(weights: Affine, algorithm: winograd.Algorithm, *, bfloat16: bool) -> Filter:
-    inputs, outputs = weights[0].shape[2:]
-    return Filter.of(*weights, algorithm, bfloat16=bfloat16, on_left=inputs * outputs >= _WIDE)
-
-
 def _algorithm(stride: int) -> winograd.Algorithm:
     """At stride 16 an image has so few large tiles that reading their weights would take all the time."""
+    if stride <= winograd.TILE_6_STRIDE:
+        return winograd.TILE_6
     return winograd.TILE_2 if stride >= 16 else winograd.TILE_4
 
 
@@ -144,12 +139,24 @@ def _norm(norm: GroupNorm) -> layers.Norm:
     return layers.Norm(np.asarray(norm.scale[...]), np.asarray(norm.bias[...]), norm.groups)
 
 
-def _chain(steps: list[Any]) -> Partial:
-    return Partial(_run, jax.tree.map(aligned, steps))
+def _chain(run: Callable[..., jax.Array], steps: list[Any]) -> Partial:
+    return Partial(run, jax.tree.map(aligned, steps))
 
 
-def _run(steps: list[Callable[[Any], Any]], batch: jax.Array) -> jax.Array:
-    (x,) = batch
-    for step in steps:
-        x = step(x)
-    return x[None]
+def _project(affine: Affine, x: layers.Plane) -> layers.Plane:
+    return layers.Plane(dense(affine, x.data), None, x.extent)
+
+
+def _run(steps: list[Any], batch: jax.Array) -> jax.Array:
+    _, height, width, channels = batch.shape
+    x = _in_turn(steps, batch.reshape(height * width, channels), Extent.fixed(height, width))
+    return x.data.reshape(1, x.extent.height, x.extent.width, -1)
+
+
+def _run_flat(steps: list[Any], pixels: jax.Array, size: jax.Array, *, sizes: tuple[Size, ...]) -> jax.Array:
+    x = _in_turn(steps, pixels[0], Extent.of_flat(pixels, size, sizes))
+    return x.extent.zero_padding(x.data)[None, None]
+
+
+def _in_turn(steps: list[Callable[[Any], Any]], pixels: jax.Array, extent: Extent) -> layers.Plane:
+    return functools.reduce(lambda x, step: step(x), steps, layers.Plane(pixels, None, extent))

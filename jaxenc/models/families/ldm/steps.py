@@ -30,9 +30,13 @@ def encoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
 
 
 def flat_encoder(model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...]) -> Partial:
-    body = _body(model, uses_bfloat16(precision, platform, is_tuned=False))
-    tiled = Partial(functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform), body)
-    network = Partial(_in_turn, [tiled, model.quant_conv])
+    is_tuned = _is_tuned(model, platform)
+    bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
+    if is_tuned:
+        network = cpu_network.encoder(model, bfloat16=bfloat16, sizes=sizes)
+    else:
+        tiled = functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform)
+        network = Partial(_in_turn, [Partial(tiled, _body(model, bfloat16)), model.quant_conv])
     return Partial(
         _encode_flat, with_arithmetic(network, precision, platform), _quantizer(model, precision, platform)
     )

@@ -137,7 +137,9 @@ class Downsample(nnx.Module):
         self.time_conv = TimeConv(width, width, stride=2, rngs=rngs) if in_time else None
 
     def __call__(self, x: jax.Array, history: History) -> jax.Array:
-        x = each_frame(self.conv, x)
+        return self.in_time(each_frame(self.conv, x), history)
+
+    def in_time(self, x: jax.Array, history: History) -> jax.Array:
         if self.time_conv is None:
             return x
         extended = history.extend(x, 1)

@@ -1,4 +1,7 @@
-"""Stand-ins for Wan's layers that run several times as fast on a CPU, for one still or clip at a time."""
+"""Stand-ins for Wan's layers that run several times as fast on a CPU, for one still or clip at a time.
+
+They take the arrays that Wan's layers do. Given an `Extent`, they take `[1, frames, capacity, 1, channels]`.
+"""
 
 import dataclasses
 import functools
@@ -12,8 +15,9 @@ from jax.tree_util import Partial
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, attend_to, dense, fold, matrix_of, weights_of
+from jaxenc.models.cpu.blocks import Extent
+from jaxenc.models.cpu.convolution import convolve_frames
 from jaxenc.models.cpu.filters import Filter
-from jaxenc.models.cpu.frames import convolve_frames
 from jaxenc.models.families.wan.architecture import Architecture
 from jaxenc.models.families.wan.autoencoder import (
     AttnBlock,
@@ -46,11 +50,14 @@ def tuned(network: Any, architecture: Architecture, *, clips: bool, bfloat16: bo
         ]
         if isinstance(layer, AttnBlock):
             return _attention(layer)
-        if isinstance(layer, CausalConv):
-            level = _level(names, len(architecture.widths), is_encoder=hasattr(network, "down"))
-            frames = architecture.chunk_frames(level) if clips else 0
-            return _causal(layer, frames, bfloat16=bfloat16 and names[0] != "conv_out")
-        return _flat(layer, bfloat16) if isinstance(layer, Conv) else layer
+        if not isinstance(layer, CausalConv | Conv):
+            return layer
+        level = _level(names, len(architecture.widths), is_encoder=hasattr(network, "down"))
+        stride = architecture.patch << level
+        if isinstance(layer, Conv):
+            return _flat(layer, stride, bfloat16)
+        frames = architecture.chunk_frames(level) if clips else 0
+        return _causal(layer, stride, frames, bfloat16=bfloat16 and names[0] != "conv_out")
 
     replaced = jax.tree.map_with_path(
         replace, network, is_leaf=lambda x: isinstance(x, AttnBlock | CausalConv | Conv)
@@ -69,30 +76,35 @@ def _level(names: list[str], levels: int, *, is_encoder: bool) -> int:
 class _CausalConv:
     first: Filter
     """The kernel's last tap."""
-    later: Filter | None
-    """With `in_time`, a stack of filters for its products. Else the three taps, joined by channel."""
+    later: list[Filter]
+    """With `in_time`, one for each of its products. Else one of the three taps, joined by channel."""
     in_time: winograd.Algorithm | None = dataclasses.field(metadata={"static": True})
 
     def __call__(
-        self, x: jax.Array, history: History, norm: Norm | None = None, residual: jax.Array | None = None
+        self,
+        x: jax.Array,
+        history: History,
+        norm: Norm | None = None,
+        residual: jax.Array | None = None,
+        extent: Extent | None = None,
     ) -> jax.Array:
+        shape, extent = (*x.shape[:-1], -1), extent or Extent.fixed(*x.shape[2:4])
         activate = None if norm is None else functools.partial(_activate, norm.gamma[...])
+        x = x.reshape(1, -1, extent.capacity, x.shape[-1])
         extended = history.extend(x if activate is None else activate(x), 2)[0]
-        residual = None if residual is None else residual[0]
         if history.is_first:  # A still's history is never used, so here the activation joins the blocks.
-            return convolve_frames(x[0], self.first, before=activate, residual=residual)[None]
-        later = self.later
-        assert later is not None
-        if self.in_time is None:
+            y = convolve_frames(x[0], [self.first], extent, before=activate, residual=residual)
+        elif self.in_time is None:
             taps = jnp.concatenate([extended[i : len(extended) - 2 + i] for i in range(3)], axis=-1)
-            return convolve_frames(taps, later, residual=residual)[None]
-        mixed = jnp.tensordot(self.in_time.before.astype(np.float32), extended, 1)
-        products = convolve_frames(mixed, later)
-        y = (
-            jnp.tensordot(self.in_time.after.astype(np.float32), products, 1)
-            + self.first.bias[None, None, None]
-        )
-        return (y if residual is None else y + residual)[None]
+            y = convolve_frames(taps, self.later, extent, residual=residual)
+        else:
+            mixed = jnp.tensordot(self.in_time.before.astype(np.float32), extended, 1)
+            y = jnp.tensordot(
+                self.in_time.after.astype(np.float32), convolve_frames(mixed, self.later, extent), 1
+            )
+            y += self.first.bias[None, None]
+            y = y if residual is None else y + residual.reshape(y.shape)
+        return y.reshape(shape)
 
 
 def _activate(gamma: jax.Array, x: jax.Array) -> jax.Array:
@@ -101,37 +113,43 @@ def _activate(gamma: jax.Array, x: jax.Array) -> jax.Array:
     return half + half * jnp.tanh(half)
 
 
-def _causal(conv: CausalConv, frames: int, *, bfloat16: bool) -> _CausalConv:
+def _causal(conv: CausalConv, stride: int, frames: int, *, bfloat16: bool) -> _CausalConv:
     kernel, bias = weights_of(conv)
     in_time = _IN_TIME.get(frames)
     if in_time and in_time.products * winograd.TILE_4.products**2 * kernel[0, 0, 0].nbytes > _LARGEST_FILTER:
         in_time = None
-    first = Filter.of(kernel[-1], bias, _in_space(kernel[-1]), bfloat16=bfloat16)
+    first = Filter.of(kernel[-1], bias, _in_space(kernel[-1], stride), bfloat16=bfloat16)
     if not frames:
-        return _CausalConv(first, None, None)
+        return _CausalConv(first, [], None)
     if in_time is None:
         joined = np.concatenate(list(kernel), axis=2)
-        return _CausalConv(first, Filter.of(joined, bias, _in_space(joined), bfloat16=bfloat16), None)
+        return _CausalConv(
+            first, [Filter.of(joined, bias, _in_space(joined, stride), bfloat16=bfloat16)], None
+        )
     mixed = np.tensordot(in_time.taps.astype(np.float32), kernel, 1)
-    weights = np.stack([winograd.TILE_4.transform(one) for one in mixed])
-    return _CausalConv(first, Filter(weights, np.zeros_like(bias), winograd.TILE_4), in_time)
+    algorithm = _in_space(mixed[0], stride, len(mixed))
+    return _CausalConv(first, [Filter.of(one, 0 * bias, algorithm, bfloat16=False) for one in mixed], in_time)
 
 
-def _in_space(kernel: np.ndarray) -> winograd.Algorithm:
-    is_small = winograd.TILE_4.products**2 * kernel[0, 0].nbytes <= _LARGEST_FILTER
-    return winograd.TILE_4 if is_small else winograd.TILE_2
+def _in_space(kernel: np.ndarray, stride: int, count: int = 1) -> winograd.Algorithm:
+    """For `count` such kernels."""
+    choices = (winograd.TILE_6, winograd.TILE_4)[stride > winograd.TILE_6_STRIDE :]
+    fitting = (a for a in choices if count * a.products**2 * kernel[0, 0].nbytes <= _LARGEST_FILTER)
+    return next(fitting, winograd.TILE_2)
 
 
-def _flat(conv: Conv, bfloat16: bool) -> Partial:
+def _flat(conv: Conv, stride: int, bfloat16: bool) -> Partial:
     kernel, bias = weights_of(conv)
     if len(kernel) == 1:
         return Partial(dense, matrix_of(conv))
-    algorithm = winograd.DOUBLING if isinstance(conv, DoublingConv) else winograd.HALVING
+    algorithm = winograd.DOUBLING if isinstance(conv, DoublingConv) else winograd.halving(stride, bfloat16)
     return Partial(_resample, Filter.of(kernel, bias, algorithm, bfloat16=bfloat16))
 
 
-def _resample(f: Filter, frames: jax.Array) -> jax.Array:
-    return convolve_frames(frames, f)
+def _resample(f: Filter, frames: jax.Array, extent: Extent | None = None) -> jax.Array:
+    count, height, width, channels = frames.shape
+    y = convolve_frames(frames.reshape(count, -1, channels), [f], extent or Extent.fixed(height, width))
+    return y.reshape(count, -1, 1 if extent else width * f.algorithm.tile // f.algorithm.step, len(f.bias))
 
 
 def _attention(block: AttnBlock) -> Partial:
@@ -140,6 +158,9 @@ def _attention(block: AttnBlock) -> Partial:
     return Partial(_attend, block.norm.gamma[...], *fold(q, k, v, matrix_of(block.proj)))
 
 
-def _attend(gamma: jax.Array, query: Affine, value: Affine, frame: jax.Array) -> jax.Array:
-    normed = normalize(frame, gamma).reshape(1, -1, len(gamma))
-    return frame + dense(value, attend_to(normed, dense(query, normed))).reshape(frame.shape)
+def _attend(
+    gamma: jax.Array, query: Affine, value: Affine, frame: jax.Array, extent: Extent | None = None
+) -> jax.Array:
+    extent = extent or Extent.fixed(*frame.shape[1:3])
+    normed = extent.zero_padding(normalize(frame, gamma).reshape(-1, len(gamma)))
+    return frame + dense(value, attend_to(normed, dense(query, normed), extent.pixels)).reshape(frame.shape)

@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import Partial
 
 from jaxenc.models.families.protocol import Precision
-from jaxenc.models.families.wan import cpu_layers, tiled_network
+from jaxenc.models.families.wan import cpu_layers, cpu_network, tiled_network
 from jaxenc.models.families.wan.autoencoder import Autoencoder, History
 from jaxenc.models.flat import Size
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_arithmetic
@@ -45,23 +45,31 @@ def flat_chunk_encoder(
 def _flat_chunks(
     model: Autoencoder, precision: Precision, platform: str, sizes: tuple[Size, ...], *, clips: bool
 ) -> Partial:
-    bfloat16 = uses_bfloat16(precision, platform, is_tuned=False)
-    tiled = functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform, clips=clips)
-    network = Partial(tiled, narrowed(model.encoder, _KEPT_WIDE) if bfloat16 else model.encoder)
+    if _is_tuned(model, platform):
+        encode = functools.partial(cpu_network.encode_flat, sizes=sizes)
+    else:
+        encode = functools.partial(tiled_network.encode_flat, sizes=sizes, platform=platform, clips=clips)
+    network = Partial(encode, _prepared(model, "encoder", precision, platform, clips=clips))
     return with_arithmetic(Partial(_advance, network), precision, platform)
 
 
 def _chunks(model: Autoencoder, part: str, precision: Precision, platform: str, *, clips: bool) -> Partial:
-    network = getattr(model, part)
-    is_tuned = platform == "cpu" and cpu_layers.pays_off(model.architecture)
-    bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
-    if is_tuned:
-        network = cpu_layers.tuned(network, model.architecture, clips=clips, bfloat16=bfloat16)
-    elif bfloat16:
-        network = narrowed(network, _KEPT_WIDE)
+    network = _prepared(model, part, precision, platform, clips=clips)
     if (platform, part) == ("tpu", "encoder"):
         network = Partial(tiled_network.encode, network)
     return with_arithmetic(Partial(_advance, network), precision, platform)
+
+
+def _prepared(model: Autoencoder, part: str, precision: Precision, platform: str, *, clips: bool) -> Any:
+    network, is_tuned = getattr(model, part), _is_tuned(model, platform)
+    bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
+    if is_tuned:
+        return cpu_layers.tuned(network, model.architecture, clips=clips, bfloat16=bfloat16)
+    return narrowed(network, _KEPT_WIDE) if bfloat16 else network
+
+
+def _is_tuned(model: Autoencoder, platform: str) -> bool:
+    return platform == "cpu" and cpu_layers.pays_off(model.architecture)
 
 
 def _advance(network: Any, *arguments: Any) -> tuple[jax.Array, list[jax.Array]]:
