@@ -17,8 +17,17 @@ SCORES_PER_BLOCK = 1 << 22
 """Attention scores held at once for each image: 16 MB."""
 
 
+class ShapesOnly:
+    """Stands in for `nnx.Rngs` under `nnx.eval_shape`, where tracing the draws would take most of the time."""
+
+    def params(self) -> jax.Array:
+        return jax.random.key(0)
+
+
 def initial_kernel(shape: tuple[int, ...], rngs: nnx.Rngs) -> nnx.Param[jax.Array]:
     """For a kernel `[..., in, out]`."""
+    if isinstance(rngs, ShapesOnly):
+        return nnx.Param(jax.lax.full(shape, 0, jnp.float32))
     bound = math.prod(shape[:-1]) ** -0.5
     return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound))
 

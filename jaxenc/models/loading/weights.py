@@ -1,6 +1,5 @@
 """Between an autoencoder and its weights as files hold them: its family's names, torch's layouts."""
 
-import types
 from typing import Any
 
 import jax
@@ -8,21 +7,15 @@ import numpy as np
 from flax import nnx
 
 from jaxenc.models.families.protocol import Architecture, Autoencoder, steps_of
+from jaxenc.models.layers import ShapesOnly
 from jaxenc.models.loading.checkpoints.checkpoint import Checkpoint
 from jaxenc.models.loading.checkpoints.names import refuse_misfits
 
 
 def outline(architecture: Architecture) -> tuple[nnx.GraphDef[Any], Any]:
     """A model's structure, and its parameters as shapes alone. `nnx.merge` joins the first to real ones."""
-
-    def build() -> Autoencoder:
-        # No value is drawn, so one key serves. Tracing the counter of `nnx.Rngs` would triple the time.
-        key = jax.random.key(0)
-        return steps_of(architecture).Autoencoder(
-            architecture, rngs=types.SimpleNamespace(params=lambda: key)
-        )
-
-    return nnx.split(nnx.eval_shape(build))
+    build = steps_of(architecture).Autoencoder
+    return nnx.split(nnx.eval_shape(lambda: build(architecture, rngs=ShapesOnly())))
 
 
 def build_autoencoder(checkpoint: Checkpoint) -> Autoencoder:

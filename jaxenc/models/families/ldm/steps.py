@@ -79,7 +79,7 @@ def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Parti
     if isinstance(model.quantize, DiagonalGaussian):
         return Partial(DiagonalGaussian.encode, model.quantize)
     if platform == "cpu":
-        return cpu_network.search(*model.quantize.scoring())
+        return cpu_network.search(*jax.jit(type(model.quantize).scoring)(model.quantize))
     # A TPU's "high" keeps 16 bits, for half the work of "highest". A GPU's is TF32, which keeps 11.
     products = "high" if platform == "tpu" and precision != "exact" else "highest"
     return Partial(
