@@ -18,7 +18,7 @@ SCORES_PER_BLOCK = 1 << 22
 
 
 class ShapesOnly:
-    """Stands in for `nnx.Rngs` under `nnx.eval_shape`, where tracing the draws would take most of the time."""
+    """Stands in for `nnx.Rngs` under `nnx.eval_shape`, where tracing draws would take most of the time."""
 
     def params(self) -> jax.Array:
         return jax.random.key(0)
