@@ -18,8 +18,9 @@ from jaxenc.models.families.protocol import Precision
 from jaxenc.models.loading.resolve import find_files
 from jaxenc.models.precision import arithmetic, uses_bfloat16
 from jaxenc.models.steps import fits_in
-from jaxenc.models.text.captions import EncoderInput, PrepareCaption
+from jaxenc.models.text.captions import PrepareCaption
 from jaxenc.models.text.files import find_text_model
+from jaxenc.models.text.items import CaptionTask, EncoderInput
 from jaxenc.models.text.model import TextModel, describe_model
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.models.text.weights import load_weights, outline, weights_files
@@ -77,7 +78,7 @@ class TextEncoder(Encoder):
         self._architectures = [each.architecture for each in model.components]
         pipeline, path = model.pipeline, os.path.expanduser(settings.text_model or "")
         self.name = bare_address(settings.text_model or "")
-        self.prepare = prepare = PrepareCaption(
+        task = CaptionTask(
             field=settings.text_field,
             cleaning=pipeline.cleaning,
             inputs=tuple(
@@ -91,7 +92,8 @@ class TextEncoder(Encoder):
             embedding_shape=(model.stored_length, model.width),
             pooled_width=sum(each.pooled_width for each in model.components),
         )
-        empty = prepare.task("", [])
+        self.prepare = PrepareCaption(field=settings.text_field, task=task)
+        empty = task("", [])
         self.constants = [empty]
         self.expected_items = [ItemType(empty.items[0].shape, "int32")]
 

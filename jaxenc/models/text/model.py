@@ -52,7 +52,7 @@ class TextModel:
     def embed(
         self, networks: Sequence[TextNetwork], items: jax.Array, dtype: DTypeLike, *, packed: bool
     ) -> list[jax.Array]:
-        """The items of `captions` -> float32 embeddings `[n, tokens, width]`, and any pooled outputs."""
+        """Items -> float32 embeddings `[n, tokens, width]`, and any pooled outputs."""
         by_architecture: dict[str, list[jax.Array]] = {}
         pooled, start = [], 0
         for component, network in zip(self.components, networks, strict=True):
