@@ -27,18 +27,6 @@ def _put(folder, prefix, data):
     return {"file": name, "xxh128": digest}
 
 
-def _serialized(row):
-    """bfloat16 is added to a record as an encoder's output is."""
-    later = {
-        name: value for name, value in row.items() if getattr(value, "dtype", None) == ml_dtypes.bfloat16
-    }
-    stored, signature = records.serialize(
-        row | {n: records.Tensor("bfloat16", v.shape) for n, v in later.items()}
-    )
-    filled = (records.tensor_prefix(name, value.nbytes) + value.tobytes() for name, value in later.items())
-    return b"".join([stored, *filled]), signature
-
-
 def write_dataset(folder, rows, each, roles, *, buckets=None, model=None, constants=None, **entries):
     """`roles` gives the role and axes of each array. `buckets` gives each row's position in `SIZES`."""
     folder, schema, listed = Path(folder), records.Schema(), []
@@ -48,7 +36,7 @@ def write_dataset(folder, rows, each, roles, *, buckets=None, model=None, consta
         name, some = shards.shard_name(number, len(starts)), rows[start : start + each]
         writer = shards.open_writer(str(folder / name))
         for row in some:
-            stored, signature = _serialized(row)
+            stored, signature = records.serialize(row)
             writer.write(stored)
             schema.add(signature, 1)
         writer.close()

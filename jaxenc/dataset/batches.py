@@ -50,7 +50,8 @@ def training_batches(
     int32. Where records have several views, one is drawn for all of a record's fields. `NAME_moments` are
     sampled and normalised into `NAME_latents`. Text embeddings are padded as their model's pipeline pads
     them. Any other field whose length varies, or that some records lack, is padded with zeros, and
-    `NAME_mask` is True where it is real. Text, JSON and bytes come as object arrays.
+    `NAME_mask` is True where it is real. Text, JSON and bytes come as object arrays, and bfloat16
+    as float32.
 
     A batch depends on the arguments and its number alone, so an iterator's state is that number; save it
     with `grain.checkpoint.CheckpointSave`.

@@ -20,7 +20,7 @@ from jaxenc.dataset.fields import (
 )
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.errors import RequestError
-from jaxenc.format import normalization
+from jaxenc.format import floats, normalization
 from jaxenc.format.specs import PICTURE_ROLES, TIME, TOKEN, VIEW, Spec, specs_of
 
 _SCALARS = {"int": np.int64, "float": np.float32, "bool": np.bool_}
@@ -130,7 +130,7 @@ class Collate:
                     array = self._latents(array, spec, mask, rng)
                 elif spec.role in PICTURE_ROLES:
                     array = self._laid_out(array.astype(np.int32) if spec.role == "codes" else array, spec)
-            batch[name] = array
+            batch[name] = floats.widened(array)
             if mask is not None and name not in self._unmasked:
                 batch[self._unused(f"{name}_mask")] = mask
         return batch

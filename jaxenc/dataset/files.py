@@ -12,12 +12,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - It teaches NumPy the name `bfloat16`.
 import numpy as np
 
 from jaxenc.errors import StorageError, UnitError
 from jaxenc.format import records, shards
-from jaxenc.format.index import ROW, read_index
+from jaxenc.format.index import ROW, constant_of, read_index
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
@@ -126,7 +125,7 @@ class DatasetFiles:
             data = self.store.read(entry["file"])
             if data is None or checksum(io.BytesIO(data)) != entry["xxh128"]:
                 raise OSError(f"{self.store.path(entry['file'])} is missing or damaged. {_VERIFY}")
-            found[name] = np.load(io.BytesIO(data), allow_pickle=False)
+            found[name] = constant_of(data, entry)
         return found
 
     def unreadable(self, shard: int, error: Exception) -> OSError:

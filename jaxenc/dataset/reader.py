@@ -11,6 +11,7 @@ import numpy as np
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.dataset.statistics import LatentStatistics, latent_statistics
 from jaxenc.errors import RequestError
+from jaxenc.format.floats import widened
 from jaxenc.format.index import key_hash
 from jaxenc.job.manifest_checks import checked_dataset
 from jaxenc.storage import locations
@@ -95,6 +96,10 @@ class Dataset:
         if not -count <= index < count:
             raise IndexError(f"there is no record {index}: the dataset has {count}")
         return self.files.record(index % count)
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """PyTorch's `DataLoader` asks this for a batch's records, and can't collate NumPy's bfloat16."""
+        return [{name: widened(value) for name, value in self[number].items()} for number in numbers]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for shard in range(len(self.files.shards)):

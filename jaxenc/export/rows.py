@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxenc.dataset.fields import fields_with_views, largest_shape, without_axis
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.dataset.stream import PlainStream, Split
+from jaxenc.format.floats import widened
 from jaxenc.format.specs import VIEW, specs_of
 from jaxenc.storage.redaction import value_without_secrets
 
@@ -32,8 +31,9 @@ class RowReader:
         self._view_field = "view"
         while self._view_field.lower() in map(str.lower, fields):
             self._view_field += "_"
-        self._widened = [name for name, field in fields.items() if field.get("dtype") == "bfloat16"]
-        fields = fields | {name: fields[name] | {"dtype": "float32"} for name in self._widened}
+        fields = fields | {
+            n: f | {"dtype": "float32"} for n, f in fields.items() if f.get("dtype") == "bfloat16"
+        }
         manifest = files.manifest | {"fields": fields}
         self.manifest = self._one_view_manifest(manifest) if per_view else manifest
         """As if the rows were a dataset's records."""
@@ -58,8 +58,7 @@ class RowReader:
             for position, number, stored in zip(itertools.count(batch * _RECORDS_A_READ), numbers, records):
                 if position in positions:
                     record = value_without_secrets(self._files.parse(stored))  # Formats 1 and 2 hold them.
-                    present = (name for name in self._widened if record[name] is not None)
-                    yield number, record | {name: record[name].astype(np.float32) for name in present}
+                    yield number, {name: widened(value) for name, value in record.items()}
 
     def _view(self, record: dict[str, Any], view: int) -> dict[str, Any]:
         if not self._per_view:

@@ -12,6 +12,7 @@ from jaxenc.export import folder
 from jaxenc.export.export import Export, npy_bytes
 from jaxenc.export.formats import FORMATS, ExportSettings, Format
 from jaxenc.export.rows import RowReader
+from jaxenc.format.floats import widened
 from jaxenc.format.specs import TOKEN, specs_of
 from jaxenc.storage import failures, locations
 
@@ -121,5 +122,5 @@ def _write_constants(dataset: Dataset, export: Export, log: Callable[[str], None
     stems = safe_names(dataset.constants, taken=export.renamed.values()) | export.renamed
     for field, array in dataset.constants.items():
         name = f"{folder.CONSTANTS}/{stems[field]}.npy"
-        export.store.write(name, npy_bytes(array))
+        export.store.write(name, npy_bytes(widened(array)))
         log(f"{name}: the empty caption's {field}")

@@ -59,6 +59,12 @@ def load_checked(store: Store, name: str) -> Any:
     return np.load(io.BytesIO(data), allow_pickle=False) if data and is_sound(name, data) else None
 
 
+def constant_of(data: bytes, entry: dict[str, str]) -> np.ndarray:
+    """A constant's array, from its file and its entry in the manifest, which names a type that .npy lacks."""
+    array: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
+    return array.astype(entry.get("dtype", array.dtype), copy=False)
+
+
 def read_index(store: Store, name: str) -> np.ndarray:
     """Raises OSError if the file is missing or damaged."""
     rows: np.ndarray | None = load_checked(store, name)

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxenc.errors import CallerError, SampleError
+from jaxenc.format.floats import is_float
 
 _TYPES = "jaxenc/types"
 _EXACT = "jaxenc/exact/"  # An Example's floats have 32 bits; this holds the 64 where they differ.
@@ -161,10 +162,10 @@ def _put(features: Any, name: str, value: Any) -> str | Tensor | None:
         return "float"
     if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
         return _put(features, name, value.item())
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        if value.dtype.kind in "fc" and not np.isfinite(value).all():
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "biuc" or is_float(value.dtype)):
+        if value.dtype.kind not in "biu" and not np.isfinite(value).all():
             raise SampleError(f"{name} holds NaN or infinity")
-        little = value.astype(value.dtype.newbyteorder("<"), copy=False)
+        little = value.byteswap() if value.dtype.byteorder == ">" else value
         features[name].bytes_list.value.append(little.tobytes())
         return Tensor(value.dtype.name, value.shape)
     return _put(features, name, _stored_json(name, value))

@@ -4,12 +4,14 @@ import functools
 import math
 from typing import Any, Literal, NamedTuple
 
+import ml_dtypes  # noqa: F401 - It teaches NumPy the name `bfloat16`.
 import numpy as np
 
 Role = Literal["codes", "moments", "pixels", "mask", "geometry", "embedding", "feature", "array"]
 """`array` is one that came with the input, and of which nothing is known."""
 
 VIEW, TIME, HEIGHT, WIDTH, CHANNEL, TOKEN, OTHER = "view", "time", "height", "width", "channel", "token", ""
+LAYER = "layer"
 
 PICTURE_ROLES = ("codes", "moments", "pixels")
 """What a tokenizer can turn back into a picture. A manifest calls all three `codes`."""

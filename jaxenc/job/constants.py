@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc.format import index
+from jaxenc.format import floats, index
 from jaxenc.format.manifest import PROGRESS
 from jaxenc.job import sealed
 from jaxenc.job.plan import Plan
@@ -16,7 +16,7 @@ FOLDER = "constants"
 _RECEIPT = f"{PROGRESS}/constants.json"
 
 Listing = dict[str, dict[str, str]]
-"""By field, the `file` and its `xxh128`."""
+"""By field, the `file` and its `xxh128`; and the `dtype`, if the file holds it widened."""
 
 
 def read_constants(store: Store, plan: Plan) -> Listing | None:
@@ -32,9 +32,10 @@ def read_constants(store: Store, plan: Plan) -> Listing | None:
 def write_constants(store: Store, plan: Plan, arrays: Mapping[str, np.ndarray]) -> None:
     listing = {}
     for number, (name, array) in enumerate(arrays.items()):
-        data = index.to_bytes(array)
+        data = index.to_bytes(stored := floats.widened(array))
         xxh128 = checksum(io.BytesIO(data))
         listing[name] = {"file": f"{FOLDER}/{number}-{xxh128[:8]}.npy", "xxh128": xxh128}
+        listing[name] |= {} if stored is array else {"dtype": array.dtype.name}
         store.write(listing[name]["file"], data)
     if read_constants(store, plan) is None:  # Or another worker's, which may differ by rounding, stand.
         store.write_json(_RECEIPT, sealed.seal({"plan": plan.id, "constants": listing}))
@@ -47,5 +48,5 @@ def read_constant_arrays(store: Store, manifest: dict[str, Any]) -> dict[str, np
         data = store.read(entry["file"]) or b""
         if checksum(io.BytesIO(data)) != entry["xxh128"]:
             return None
-        arrays[name] = np.load(io.BytesIO(data), allow_pickle=False)
+        arrays[name] = index.constant_of(data, entry)
     return arrays

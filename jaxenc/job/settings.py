@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from jaxenc.errors import RequestError
+from jaxenc.format.floats import StoreDtype
 from jaxenc.models.encoders.features import FeatureEncoder
 from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.models.encoders.protocol import Encoder
@@ -56,8 +57,10 @@ class Encoding:
         "auto: the faster of exact and balanced on this chip. fast can put latents several percent off.",
     )
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
-    store_dtype: Literal["float32", "float16"] | None = option(
-        None, "By default float32 for moments, and float16 for embeddings and features."
+    store_dtype: StoreDtype | None = option(
+        None,
+        "By default float32 for moments, and float16 for embeddings and features; bfloat16 for "
+        "a language model's states before its final norm.",
     )
     seed: int = option(0, "Decides random crops and flips.")
     decoding: Decoding = dataclasses.field(default_factory=Decoding)

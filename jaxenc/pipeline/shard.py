@@ -31,7 +31,7 @@ def completed(encoded: Encoded, overflow_reasons: Sequence[str]) -> Iterator[tup
     """Each record with its encoders' outputs, or a skip. Each output is a protobuf prefix, then its bytes."""
     chunk, results = encoded
     rows = {
-        key: [(np.ascontiguousarray(out).data.cast("B"), out[0].nbytes) for out in result.outputs]
+        key: [(out.ravel().view(np.uint8).data, out[0].nbytes) for out in result.outputs]
         for key, result in results.items()
     }
     suspect = {key: r.finite for key, r in results.items() if r.finite is not None and not r.finite.all()}

@@ -195,5 +195,5 @@ def test_bfloat16_stacked_layers_and_lists_of_captions_reach_a_batch(tmp_path):
     assert batch["caption_embedding"].shape == (3, 4, 2, 12)
     for n, row in enumerate(rows):
         real = batch["caption_embedding"][n][batch["caption_embedding_mask"][n]]
-        np.testing.assert_array_equal(real, row["caption_embedding"], strict=True)
+        np.testing.assert_array_equal(real, row["caption_embedding"].astype(np.float32), strict=True)
         assert batch["caption"][n] == row["caption"]

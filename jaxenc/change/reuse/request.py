@@ -78,7 +78,7 @@ class ReusingRequest(EncodeRequest):
         """The old dataset's own, so that a text model which nothing else needs isn't compiled."""
         wanted = [output for _, task in self.constants for output in task.outputs]
         arrays, job = read_constant_arrays(self._store, self._manifest), Job(**self._manifest["job"])
-        if job.is_rewrite and job.settings.get("store_dtype") == "float32":  # They may have been float16.
+        if job.is_rewrite and job.settings.get("store_dtype"):  # They may have been cast from 16 bits.
             return None
         if arrays is None or not all(number in self._dtypes for number, _ in self.constants):
             return None

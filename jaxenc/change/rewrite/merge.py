@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxenc.change.rewrite.original import Original
 from jaxenc.errors import RequestError
+from jaxenc.format.floats import is_float
 from jaxenc.format.specs import PICTURE_ROLES
 from jaxenc.job.fingerprint import cutting_settings
 from jaxenc.progress import Log
@@ -112,7 +113,7 @@ def require_alike_fields(originals: Sequence[Original], *, casts: bool, log: Log
         if not any(spec.role in PICTURE_ROLES for spec in specs.values()):
             raise RequestError(f"--drop would leave the records of {original.url} without their codes")
         for name, spec in specs.items():
-            dtype = "float" if casts and spec.dtype.startswith("float") else spec.dtype
+            dtype = "float" if casts and is_float(spec.dtype) else spec.dtype
             weights = original.feature_weights(name) if spec.role == "feature" else None
             kind = (spec.role, spec.axes, weights, dtype)
             first, theirs = seen.setdefault(names[name], (original, kind))

@@ -12,6 +12,7 @@ from jaxenc.change.rewrite.original import Original
 from jaxenc.change.rewrite.rewriter import FLOAT_ROLES, Rewriter
 from jaxenc.change.rewrite.settings import RewriteSettings
 from jaxenc.errors import RequestError
+from jaxenc.format import floats
 from jaxenc.job.constants import read_constant_arrays
 from jaxenc.job.fingerprint import RULES, Job
 from jaxenc.job.plan import Plan
@@ -166,5 +167,10 @@ def _carried(originals: Sequence[Original], dtype: str | None) -> dict[str, np.n
                 raise RequestError(
                     f"{store.path('constants')} is damaged; give --text_model to compute it anew"
                 )
-            return {original.kept[name]: arrays[name].astype(dtype or arrays[name].dtype) for name in wanted}
+            carried = {}
+            for name in wanted:
+                if (array := floats.cast(arrays[name], dtype or arrays[name].dtype.name)) is None:
+                    raise RequestError(f"{name} doesn't fit in {dtype}; leave --store_dtype out")
+                carried[original.kept[name]] = array
+            return carried
     return {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxenc.change.rewrite.original import Original
 from jaxenc.errors import SampleError, UnitError
-from jaxenc.format import records
+from jaxenc.format import floats, records
 from jaxenc.format.digests import NONE, Digest, Form
 from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
 from jaxenc.models.encoders.protocol import CutSample, Task
@@ -118,11 +118,11 @@ class Rewriter(Maker):
 
     def _cast(self, name: str, value: Any, original: Original) -> Any:
         spec = original.specs.get(name)
-        if not self.store_dtype or spec is None or spec.role not in FLOAT_ROLES or value.dtype.kind != "f":
+        if not self.store_dtype or spec is None or spec.role not in FLOAT_ROLES:
             return value
-        if abs(value).max(initial=0) > np.finfo(self.store_dtype).max:
+        if (cast := floats.cast(value, self.store_dtype) if floats.is_float(value.dtype) else value) is None:
             raise UnitError(f"its {name} doesn't fit in {self.store_dtype}; leave --store_dtype out")
-        return value.astype(self.store_dtype)
+        return cast
 
     def _bucket(self, old: Values, original: Original) -> int:
         if not self.buckets:
@@ -148,9 +148,9 @@ def _following(
     """With the fields' new names, and without those that the record loses, so that --reuse can follow."""
 
     def is_intact(name: str) -> bool:
-        """A float that was widened isn't what its encoder would give."""
-        is_array = isinstance(old.get(name), np.ndarray)
-        return name in names and not (is_array and new[names[name]].itemsize > old[name].itemsize)
+        """A float that was cast from 16 bits isn't what its encoder would give."""
+        is_narrow = isinstance(old.get(name), np.ndarray) and old[name].itemsize == 2
+        return name in names and not (is_narrow and new[names[name]].dtype != old[name].dtype)
 
     def followed(fields: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(names[name] for name in fields) if all(map(is_intact, fields)) else ()

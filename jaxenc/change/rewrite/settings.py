@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from jaxenc.errors import RequestError
+from jaxenc.format.floats import StoreDtype
 from jaxenc.job.settings import ConvertSettings, Hosts
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.options import option, required
@@ -27,7 +28,7 @@ class RewriteSettings:
     precision: Literal["auto", "exact", "balanced", "fast"] = option(
         "auto", "For --text_model. auto: exact on a CPU."
     )
-    store_dtype: Literal["float32", "float16"] | None = option(
+    store_dtype: StoreDtype | None = option(
         None, "For moments, embeddings and features. By default they keep theirs."
     )
     shard_size: int | None = option(None, "The most records in a shard. By default, one for each old shard.")

@@ -29,7 +29,8 @@ def computed_anew(settings: RewriteSettings, originals: Sequence[Original], log:
     """Also takes the old embeddings out of the fields that each original keeps."""
     from jaxenc.models.encoders.text import load_text_encoder
 
-    dtype = settings.store_dtype or originals[0].settings.get("text_dtype")
+    then = originals[0].settings  # A type that was only the old model's default may not hold the new one's.
+    dtype = settings.store_dtype or (then.get("store_dtype") and then.get("text_dtype"))
     encoder = load_text_encoder(settings.text, precision=settings.precision, store_dtype=dtype)
     entry = with_new_names(encoder.description["text_model"], settings.fields.new_names)
     for original in originals:

@@ -103,7 +103,7 @@ class FeatureEncoder(Encoder):
         def step(weights: list[Any], images: Any) -> tuple[tuple[Any, ...], Any]:
             values, dtype = self._call(weights, images), np.dtype(self._each_frame.outputs[item.shape][0])
             # Before the cast, which a compiler may leave out of a test. NaN compares false.
-            largest = np.finfo(dtype).max if dtype.kind == "f" else np.finfo(np.float32).max
+            largest = jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32).max
             fits = jnp.abs(values).astype(np.float32) <= np.float32(largest)
             return (values.astype(dtype),), fits.reshape(len(fits), -1).all(axis=1)
 

@@ -213,7 +213,7 @@ class PictureEncoder(Encoder):
 
             def step(params: Any, images: Any) -> tuple[tuple[Any, ...], Any]:
                 codes, finite = encode(params, images)
-                if dtype == "float16":
+                if dtype in ("float16", "bfloat16"):
                     finite &= steps.fits_in(dtype, codes)
                 return (codes.astype(dtype),), finite
 

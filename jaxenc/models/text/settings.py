@@ -10,8 +10,13 @@ from jaxenc.options import changed_from_default, option, require_at_least
 class TextSettings:
     text_model: str | None = option(
         None,
-        "Also store each caption's embedding, from a T5 or CLIP text encoder or a diffusers pipeline: "
+        "Also store each caption's embedding, from a T5, CLIP or language model, or a diffusers pipeline: "
         "a folder, a Hub id or a bucket's URL.",
+    )
+    text_weights: tuple[str, ...] = option(
+        (),
+        "One safetensors file for each of --text_model's encoders, in order, in place of its own weights: "
+        "as ComfyUI and musubi-tuner keep them.",
     )
     text_field: str = option("caption", "The field to embed. The results are named after it.")
     text_length: int | None = option(

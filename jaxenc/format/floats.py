@@ -1,0 +1,26 @@
+"""The float types that `--store_dtype` offers. NumPy knows bfloat16 only through ml_dtypes, and as no float."""
+
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+StoreDtype = Literal["float32", "float16", "bfloat16"]
+
+
+def is_float(dtype: Any) -> bool:
+    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+
+
+def widened(value: Any) -> Any:
+    """A bfloat16 array as float32, which loses nothing. PyTorch, .npy, Arrow and HDF5 take only that."""
+    is_bfloat16 = isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16
+    return value.astype(np.float32) if is_bfloat16 else value
+
+
+def cast(array: np.ndarray, dtype: str) -> np.ndarray | None:
+    """None if a value is too large for `dtype`."""
+    array = widened(array)
+    return (
+        array.astype(dtype) if float(abs(array).max(initial=0)) <= float(ml_dtypes.finfo(dtype).max) else None
+    )
