@@ -53,7 +53,9 @@ class Extent:
         height, width = (quotient(side * times, over) for side in (self.height, self.width))
         return Extent(height, width, self.capacity * times**2 // over**2, sizes)
 
-    def places(self, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    def places(self, top: Any, left: Any, down: np.ndarray, right: np.ndarray) -> jax.Array:
+        """Of the pixels that lie `down` and `right` from some corners."""
+        rows, columns = jnp.add(top, down[None].astype(np.int32)), jnp.add(left, right[None].astype(np.int32))
         is_inside = (rows >= 0) & (rows < self.height) & (columns < self.width)
         return jnp.where(is_inside, rows * self.width + columns, NOWHERE)
 
@@ -73,11 +75,11 @@ class BlockLimits(NamedTuple):
 class Block(NamedTuple):
     read: jax.Array
     """`[window, step * tiles + 2]`: the tiles' places side by side, between those of one more column."""
-    is_row_start: jax.Array
+    is_row_start: Any
     """`[tiles + 1]`, the last for the next block's first tile. The column before such a tile is padding."""
     write: jax.Array
     """The places of the result, ordered by a pixel's column in its tile, its row there, and the tile."""
-    pixels_so_far: jax.Array
+    pixels_so_far: Any
     """Of the result, with this block's, as a float."""
 
 
@@ -95,25 +97,21 @@ class Blocks:
         result = source.scaled(a.tile, a.step)
         counts = [blocks_in(height, a.tile) * blocks_in(width, a.tile) for height, width in result.sizes]
         tiles, across = _block_size(counts, limits), blocks_in(result.width, a.tile)
+        # Each block's tiles, between the one before and the one after. All are `[blocks, 1, tiles + 2]`.
         first = np.arange(0, max(counts), tiles, dtype=np.int32)[:, None, None]
+        number = np.maximum(first + np.arange(-1, tiles + 1, dtype=np.int32), 0)
+        row = quotient(number, across)
+        column = number - row * across
 
-        def position(tile: np.ndarray) -> tuple[jax.Array, jax.Array]:
-            """The row and the column of each block's `tile`th tile. The one before the first is no matter."""
-            number = lax.max(jnp.add(first, tile.astype(np.int32)[None, None]), 0)
-            return lax.div(number, across), lax.rem(number, across)
+        down, right = np.ogrid[-1 : a.window - 1, : a.step]
+        read = source.places(row[..., None] * a.step, column[..., None] * a.step, down[:, None], right[None])
+        read = read.reshape(len(first), a.window, -1)[..., a.step - 1 : a.step * (tiles + 1) + 1]
+        right, down = np.divmod(np.arange(a.tile**2)[:, None], a.tile)
+        write = result.places(row[..., 1:-1] * a.tile, column[..., 1:-1] * a.tile, down, right)
 
-        tile, right = np.divmod(np.arange(-1, a.step * tiles + 1, dtype=np.int32), a.step)
-        (row, column), down = position(tile), np.arange(-1, a.window - 1, dtype=np.int32)
-        read = source.places(row * a.step + down[None, :, None], column * a.step + right[None, None])
-
-        row, column = position(np.arange(tiles + 1))
-        right, down = np.divmod(np.arange(a.tile**2, dtype=np.int32)[None, :, None], a.tile)
-        write = result.places(row[..., :-1] * a.tile + down, column[..., :-1] * a.tile + right)
         top, left = row[:, 0, -1] * a.tile, column[:, 0, -1] * a.tile
-        so_far = jnp.minimum(
-            top * result.width + left * jnp.clip(result.height - top, 0, a.tile), result.pixels
-        )
-        table = Block(read, column[:, 0] == 0, write.reshape(len(first), -1), so_far.astype(np.float32))
+        so_far = (top * result.width + left * (result.height - top).clip(0, a.tile)).clip(0, result.pixels)
+        table = Block(read, column[:, 0, 1:] == 0, write.reshape(len(first), -1), so_far.astype(np.float32))
         return cls(table, blocks_in(blocks_in(result.height, a.tile) * across, tiles), result.pixels)
 
     def __getitem__(self, number: jax.Array) -> Block:
@@ -121,9 +119,10 @@ class Blocks:
         return Block(*(pick(x, number, keepdims=False, allow_negative_indices=False) for x in self.table))
 
 
-def quotient(number: Any, divisor: int) -> Any:
+def quotient(number: Any, divisor: Any) -> Any:
     """`//` for what is not negative, in one operation where it is traced."""
-    return number // divisor if isinstance(number, int) else lax.div(number, divisor)
+    is_traced = isinstance(number, jax.Array) or isinstance(divisor, jax.Array)
+    return lax.div(number, divisor) if is_traced else number // divisor
 
 
 def blocks_in(length: Any, block: int) -> Any:

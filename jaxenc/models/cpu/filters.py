@@ -49,7 +49,7 @@ class Filter:
     def block_limits(self) -> BlockLimits:
         """Wide weights don't stay in cache, so there it pays to use each for more tiles."""
         if self.on_left:
-            return BlockLimits(128 if self.algorithm.tile < 6 else 96, features.columns_at_once())
+            return BlockLimits(128 if self.algorithm.products < 7 else 96, features.columns_at_once())
         return BlockLimits(UNPACKED_ROWS, features.rows_at_once())
 
     def products(self, window: jax.Array, is_row_start: jax.Array) -> jax.Array:

@@ -84,7 +84,7 @@ TILE_2 = _toom_cook((0, 1, -1))  # 4
 TILE_4 = _toom_cook((0, 2 / 3, -2 / 3, 3 / 2, -3 / 2))  # 2.25; these points round better than ±1, ±2.
 TILE_6 = _toom_cook((0, 1, -1, 2, -2, 1 / 2, -1 / 2))  # 1.78
 HALVING_2 = _halving((0, 1))  # 6.25
-HALVING_4 = _halving((0, 1, -1, 1 / 2))  # 5.06
+HALVING_3 = _halving((0, 1, -1))  # 5.44; with more than 8 products, XLA doesn't fuse a transform.
 DOUBLING = _doubling((0, 1, -1, 2, -1 / 2))  # 1.56
 
 TILE_6_STRIDE = 2
@@ -93,4 +93,4 @@ TILE_6_STRIDE = 2
 
 def halving(stride: int, bfloat16: bool) -> Algorithm:
     """From the level at `stride`."""
-    return HALVING_2 if bfloat16 or stride >= 8 else HALVING_4
+    return HALVING_2 if bfloat16 or stride >= 8 else HALVING_3

@@ -48,7 +48,7 @@ def direct(x, kernel, algorithm):
         ("TILE_6", 6, False),
         ("TILE_4", 5, True),
         ("TILE_2", 5, False),
-        ("HALVING_4", 6, True),
+        ("HALVING_3", 6, True),
         ("HALVING_2", 5, False),
         ("DOUBLING", 6, True),
         ("DIRECT", 5, False),
