@@ -21,7 +21,7 @@ _TOPICS = {
     "Video": "frames fps clips clip_times frame_stride short_clips input_fps",
     "The model": "model_config pixel_range precision store_dtype",
     "Text embeddings": "text_weights text_field text_length text_layer byt5_length",
-    "Fields and shards": "keep drop rename json_keys raw_arrays record_shard shard_size",
+    "Fields and shards": "keep drop rename json_keys raw_arrays record_shard shard_size allow_low_disk",
     "Changing a dataset": "reuse retry_urls",
     "Damaged input": "max_loss skip_bad_shards retries read_timeout",
     "Downloads and caches": "download_threads download_timeout download_max_bytes download_cache "

@@ -1,4 +1,4 @@
-"""The float types that `--store_dtype` offers. NumPy knows bfloat16 only through ml_dtypes, and as no float."""
+"""The float types that `--store_dtype` offers. NumPy doesn't count ml_dtypes' bfloat16 as a float."""
 
 from typing import Any, Literal
 

@@ -6,13 +6,14 @@ import os
 import resource
 import shutil
 import tempfile
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxenc import machine
-from jaxenc.errors import StorageError, UnitError
+from jaxenc.errors import StorageError
 from jaxenc.job.plan import Plan
-from jaxenc.pipeline.run import Work
 from jaxenc.progress import Log
+from jaxenc.sources.base import Input
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 from jaxenc.threads import in_parallel
@@ -45,20 +46,29 @@ class Estimate(NamedTuple):
     sample_bytes: int
     largest_unit: int
     """In samples."""
-    is_sure: bool
-    """Whether the counts are known, and no filter thins them."""
+    least_share: float = 0.0
+    """The share of the estimated bytes that is as good as sure."""
+    is_counted: bool = True
+    """False if the length of a stream was guessed."""
+
+    def describe(self) -> str:
+        each = f"{byte_size(self.sample_bytes)} a sample"
+        return f"{byte_size(self.samples * self.sample_bytes)}, at {each}" if self.is_counted else each
 
 
-def estimate(plan: Plan, work: Work, encoded_bytes: int) -> Estimate:
-    """`encoded_bytes` is what the encoders add to a record. Some of the tars stand for the rest."""
-    counted_units = [unit.size for _, unit in work.units if unit.size is not None]
-    others = [work.inputs[unit.input].url for _, unit in work.units if unit.size is None]
+def estimate(plan: Plan, inputs: Sequence[Input], numbers: Iterable[int]) -> Estimate:
+    """Of those of the plan's units. Some of the tars stand for the rest."""
+    units = [plan.units[number] for number in numbers]
+    counted_units = [unit.size for unit in units if unit.size is not None]
+    others = [inputs[unit.input].url for unit in units if unit.size is None]
     sizes = in_parallel(_size_if_known, others[:: 1 + len(others) // _UNITS_MEASURED])
     guessed = [_SAMPLES_IN_A_STREAM if size is None else size // max(1, plan.sample_bytes) for size in sizes]
     samples = sum(counted_units) + sum(guessed) * len(others) // max(1, len(guessed))
-    each = encoded_bytes + plan.kept_bytes if plan.job.command == "encode" else plan.sample_bytes
-    is_sure = None not in sizes and not work.may_filter
-    return Estimate(samples, each, max([*counted_units, *guessed], default=0), is_sure)
+    each, least = plan.record_size
+    share = 0.0 if None in sizes else least / max(1, each)
+    if others or any(inputs[unit.input].format == "webdataset" for unit in units):
+        share /= 2  # The count goes by the size of the first samples, and later ones may be larger.
+    return Estimate(samples, each, max([*counted_units, *guessed], default=0), share, None not in sizes)
 
 
 def _size_if_known(url: str) -> int | None:
@@ -106,21 +116,27 @@ def fit(
     return Capacity(processes, threads, budget // max(1, processes), backlog)
 
 
-def require_room(size: Estimate, store: Store, free_disk: int, log: Log) -> None:
-    """Refuses only where not even one shard fits by a wide margin, since the sizes are estimates."""
-    shard, whole = size.largest_unit * size.sample_bytes, size.samples * size.sample_bytes
-    disk = f"the disk of {_staging_place(store)} has {byte_size(free_disk)} free"
-    if shard > free_disk:
-        remedy = "Free some room" if store.is_local else "Free some room, or set TMPDIR to a larger disk"
-        problem = (
-            f"a shard of {counted(size.largest_unit, 'sample')} takes an estimated {byte_size(shard)}, "
-            f"and {disk}. {remedy}; or give a lower --shard_size, with a new --output"
+def shortage(size: Estimate, store: Store) -> tuple[str, bool] | None:
+    """Why the output may not fit, with the remedy; and whether that is as good as sure."""
+    free = free_bytes(store)
+    if store.is_local:
+        what, needed = "the output", size.samples * size.sample_bytes
+        remedy = "Free some room, or give an --output on a larger disk or in a bucket"
+    else:  # Each shard passes through this disk.
+        what, needed = (
+            f"a shard of {counted(size.largest_unit, 'sample')}",
+            size.largest_unit * size.sample_bytes,
         )
-        if size.is_sure and shard > 1.5 * free_disk:
-            raise UnitError(problem)
-        log(f"warning: {problem}.")
-    elif store.is_local and whole > free_disk:
-        log(f"warning: the output takes an estimated {byte_size(whole)} more, and {disk}.")
+        remedy = (
+            "Free some room, set TMPDIR to a larger disk, or give a lower --shard_size with a new --output"
+        )
+    if needed <= free:
+        return None
+    disk = f"the disk of {_staging_place(store)} has {byte_size(free)} free"
+    return (
+        f"{what} needs an estimated {byte_size(needed)}, and {disk}. {remedy}",
+        needed * size.least_share > free,
+    )
 
 
 def _staging_place(store: Store) -> str:

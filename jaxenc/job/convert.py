@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxenc.job.fingerprint import RULES, Job
-from jaxenc.job.plan import Plan
+from jaxenc.job.plan import Plan, RecordSize
 from jaxenc.job.request import Request
 from jaxenc.job.settings import ConvertSettings
 from jaxenc.pipeline.item import Stage
@@ -23,7 +23,7 @@ from jaxenc.transforms.video import Clips
 
 
 class PictureRequest(Request):
-    def _plan(self, found: Survey, described: dict[str, Any], buckets: Any = None) -> Plan:
+    def _plan(self, found: Survey, described: dict[str, Any], size: RecordSize, buckets: Any = None) -> Plan:
         return Plan(
             self.job,
             described,
@@ -34,7 +34,7 @@ class PictureRequest(Request):
             one_split=found.one_split,
             buckets=buckets,
             sample_bytes=found.sample_bytes,
-            kept_bytes=found.kept_bytes,
+            record_size=size,
         )
 
     def _selection(self, plan: Plan) -> Selection:
@@ -51,7 +51,7 @@ class PictureRequest(Request):
         reading = self.settings.reading
         context = reading.context(plan.layout, plan.classes, salvage=self.settings.skip_bad_shards)
         stages = picture_stages(self._selection(plan), reading.downloads, reading.access.retries, *located)
-        return Work(*self._numbered_inputs(plan, numbers), context, stages, maker, bool(reading.where))
+        return Work(*self._numbered_inputs(plan, numbers), context, stages, maker)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -64,7 +64,8 @@ class ConvertRequest(PictureRequest):
         return cls(settings=settings, inputs=inputs, job=job, log=log)
 
     def make_plan(self) -> Plan:
-        return self._plan(survey(self.settings.reading, self.inputs, None, self.log), {"model": None})
+        found = survey(self.settings.reading, self.inputs, None, self.log)
+        return self._plan(found, {"model": None}, RecordSize(found.sample_bytes))
 
     def work(self, plan: Plan, numbers: Sequence[int]) -> Work:
         cutter = Cutter(Geometry(), Decoding(), Clips(), 0, self.fields, self.settings.reading.text_encoding)

@@ -2,23 +2,18 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from jaxenc import progress
 from jaxenc.errors import OtherJob, RequestError
-from jaxenc.format.specs import stored_bytes
-from jaxenc.job import changes
+from jaxenc.job import changes, sizes
 from jaxenc.job.convert import PictureRequest
 from jaxenc.job.fingerprint import CHECKED_APART, RULES, Job, as_stored, cutting_settings, signature
 from jaxenc.job.finished import FinishedUnits
-from jaxenc.job.plan import Plan
+from jaxenc.job.plan import Plan, RecordSize
 from jaxenc.job.request import with_new_names
 from jaxenc.job.settings import EncodeSettings, Encoding
-from jaxenc.models.encoders.protocol import CutSample, Picture
 from jaxenc.pipeline.content import Signatures
 from jaxenc.pipeline.maker import RecordMaker
 from jaxenc.pipeline.record import source_name
@@ -27,13 +22,9 @@ from jaxenc.progress import Log
 from jaxenc.sources.base import Input
 from jaxenc.storage import failures
 from jaxenc.storage.store import Store
-from jaxenc.survey.survey import survey
+from jaxenc.survey.survey import Survey, survey
 from jaxenc.transforms.cutter import Cutter
 from jaxenc.transforms.user_transform import Transform
-
-_TYPICAL_CAPTION = (
-    "a photograph of a small house beside a lake, with mountains behind it in the evening light"
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,7 +112,9 @@ class EncodeRequest(PictureRequest):
         described = {name: entry for one in self.encoders for name, entry in one.description.items()}
         if text := described.get("text_model"):
             described["text_model"] = with_new_names(text, self.fields.new_names)
-        return self._plan(found, described, geometry.sizes if geometry.buckets else None)
+        return self._plan(
+            found, described, self._record_size(found), geometry.sizes if geometry.buckets else None
+        )
 
     def require_same(self, store: Store, plan: Plan, finished: FinishedUnits) -> None:
         then, now = plan.described["model"], as_stored(self.encoders[0].description["model"])
@@ -166,20 +159,7 @@ class EncodeRequest(PictureRequest):
             signatures=self.signatures,
         )
 
-    def _work(self, *arguments: Any) -> Work:
-        work = super()._work(*arguments)
-        return dataclasses.replace(work, may_filter=work.may_filter or bool(self.code.transform))
-
-    def encoded_bytes(self, plan: Plan) -> int:
-        names = plan.layout.images if plan.layout.several else plan.layout.images[:1]
-        tasks = (task for encoder in self.encoders for task in encoder.prepare(self._typical(names)))
-        return sum(stored_bytes(spec) for task in tasks for _, spec in task.outputs)
-
-    def _typical(self, names: Sequence[str]) -> CutSample:
-        geometry, pictures = self.encoding.geometry, []
-        for name in names:
-            frame = np.broadcast_to(np.uint8(0), (*max(geometry.sizes, key=math.prod), 3))
-            frames = [frame] * (self.encoding.clips.frame_count if name.startswith("video") else 1)
-            views = [frames] * math.prod(geometry.view_shape)
-            pictures.append(Picture(name, views, bool(geometry.view_shape), name.startswith("video")))
-        return CutSample(pictures, lambda _: _TYPICAL_CAPTION, [])
+    def _record_size(self, found: Survey) -> RecordSize:
+        reading = self.settings.reading
+        size = sizes.record_size(found, self.encoding, self.encoders, reading.text_encoding)
+        return size._replace(least=0) if reading.where or self.code.transform else size

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError
 from jaxenc.format import manifest, shards
@@ -27,6 +28,22 @@ class DamagedPlan(RequestError):
         )
 
 
+class RecordSize(NamedTuple):
+    """The bytes that a sample adds to the output, on average. Both are estimates."""
+
+    typical: int
+    least: int = 0
+    """What the average is hardly below. It is 0 where nothing is sure, as with a filter."""
+
+    @classmethod
+    def of(cls, sizes: Sequence[int]) -> "RecordSize":
+        """From the first samples. A few large ones may be untypical, so `least` is the lower quartile."""
+        if not sizes:
+            return cls(0)
+        mean = sum(sizes) // len(sizes)
+        return cls(mean, min(mean, sorted(sizes)[(len(sizes) - 1) // 4]))
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     job: Job
@@ -40,8 +57,8 @@ class Plan:
     buckets: list[tuple[int, int]] | None = None
     format_version: int = manifest.FORMAT_VERSION
     sample_bytes: int = 50_000
-    kept_bytes: int = 1000
-    """Estimates: see `Survey`."""
+    """The mean size of the first samples in a tar."""
+    record_size: RecordSize = RecordSize(1000)  # noqa: RUF009 - It is a tuple.
     one_split: OneSplit = OneSplit()  # noqa: RUF009 - It is a tuple.
     stored_id: str | None = None
     is_named_by_receipts: bool = True
@@ -74,7 +91,7 @@ class Plan:
             "classes": self.classes,
             "one_split": self.one_split,
             "buckets": self.buckets,
-            "estimates": [self.sample_bytes, self.kept_bytes],
+            "estimates": [self.sample_bytes, *self.record_size],
             "inputs": self.inputs,
             "units": [unit.to_json() for unit in self.units],
         }
@@ -124,7 +141,7 @@ def _from_document(document: dict[str, Any]) -> Plan:
         name: tuple(value) if isinstance(value, list) else value for name, value in document["layout"].items()
     }
     buckets = document.get("buckets")
-    sample_bytes, kept_bytes = document.get("estimates", (Plan.sample_bytes, Plan.kept_bytes))
+    sample_bytes, *record_size = document.get("estimates", (Plan.sample_bytes, *Plan.record_size))
     return Plan(
         Job(**document["job"]),
         {"model": document["model"], **document.get("described", {})},
@@ -135,7 +152,7 @@ def _from_document(document: dict[str, Any]) -> Plan:
         buckets and [(height, width) for height, width in buckets],
         document.get("dataset_version", document["format_version"]),
         sample_bytes,
-        kept_bytes,
+        RecordSize(*record_size),
         OneSplit(*document.get("one_split", ())),
         stored_id=document.get("id") or _id_of(document),
         is_named_by_receipts="id" in document,

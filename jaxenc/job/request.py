@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxenc.format.specs import stored_bytes
+from jaxenc.job import capacity
 from jaxenc.job.fingerprint import Job
 from jaxenc.job.finished import FinishedUnits
 from jaxenc.job.plan import Plan
@@ -43,9 +44,15 @@ class Request(abc.ABC):
     def require_same(self, store: Store, plan: Plan, finished: FinishedUnits) -> None:  # noqa: B027
         """Refuses to go on if something has changed that neither the `Job` nor an input's stamp shows."""
 
-    def encoded_bytes(self, plan: Plan) -> int:
-        """What the encoders add to a typical record."""
-        return sum(stored_bytes(spec) for _, task in self.constants for _, spec in task.outputs)
+    def estimate(self, plan: Plan, numbers: Iterable[int]) -> capacity.Estimate:
+        """The size of those of the plan's units. It is remembered, since it may ask a server for sizes."""
+        if (asked := (plan.id, tuple(numbers))) not in self._estimates:
+            self._estimates[asked] = capacity.estimate(plan, self.inputs, asked[1])
+        return self._estimates[asked]
+
+    @functools.cached_property
+    def _estimates(self) -> dict[tuple[str, tuple[int, ...]], capacity.Estimate]:
+        return {}
 
     @property
     def needs_every_encoder(self) -> bool:

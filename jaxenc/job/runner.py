@@ -1,13 +1,14 @@
 """A job from its request to its manifest: find the plan, work on what remains, and complete the dataset."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxenc import progress
 from jaxenc.errors import RequestError, UnitError
 from jaxenc.format.manifest import read_manifest
-from jaxenc.job import completion, devices, output, resume
+from jaxenc.format.shards import is_shard_name
+from jaxenc.job import capacity, completion, devices, output, resume
 from jaxenc.job.claim import require_claim, write_claim
 from jaxenc.job.cluster import Cluster, join
 from jaxenc.job.constants import read_constants
@@ -98,25 +99,44 @@ class _Run:
     def _make_plan(self) -> Plan:
         try:
             with failures.denial_is_a_request_error():
-                return self._request.make_plan()
+                plan = self._request.make_plan()
         except UnitError as error:  # There is no plan to show for it, but `status` should say what happened.
             failed = Meter(0, failures=[Failure(0, "the input", str(error))])
             beat(self._store, self._worker.place, "failed", failed)
             raise
+        if not any(map(is_shard_name, self._store.names())):  # Or it is a lost plan, made anew.
+            self._require_room(plan, self._span(plan))
+        return plan
+
+    def _require_room(self, plan: Plan, units: Iterable[int]) -> str | None:
+        """Returns a shortage that is no reason to refuse."""
+        problem, is_sure = capacity.shortage(self._request.estimate(plan, units), self._store) or (
+            None,
+            False,
+        )
+        if is_sure and not self._request.settings.allow_low_disk:
+            raise RequestError(f"{problem}. --allow_low_disk starts the job all the same")
+        return problem
+
+    def _span(self, plan: Plan) -> range:
+        """This worker's share of the units."""
+        index, count = self._worker.place if self._request.settings.hosts.worker_count else (0, 1)
+        return range(len(plan.units) * index // count, len(plan.units) * (index + 1) // count)
 
     def _resume(self, plan: Plan) -> tuple[FinishedUnits, list[int]]:
         store, settings = self._store, self._request.settings
-        index, count = self._worker.place if settings.hosts.worker_count else (0, 1)
-        span = range(len(plan.units) * index // count, len(plan.units) * (index + 1) // count)
-        finished = FinishedUnits(store, plan, span).restore()
+        finished = FinishedUnits(store, plan, self._span(plan)).restore()
         self._request.require_same(store, plan, finished)
         resume.reopen_unusable(store, plan, finished)
         to_repair = []
-        if count == 1 or store.is_local:  # Or each of many workers would list a whole bucket folder.
+        # Or each of many workers would list a whole bucket folder.
+        if (settings.hosts.worker_count or 1) == 1 or store.is_local:
             to_repair = resume.reopen_missing(store, plan, finished, self._log)
         resume.require_unchanged(store, plan, finished, self._request.inputs, settings.reading, self._log)
         remaining = sorted([*finished.remaining(), *to_repair])
         if remaining:
+            if problem := self._require_room(plan, remaining):
+                self._log(f"warning: {problem}.")
             write_claim(store, plan)
         store.sweep()
         return finished, remaining
@@ -129,6 +149,8 @@ class _Run:
         formats = " and ".join(dict.fromkeys(format for _, format in plan.inputs))
         share = f"; this worker's: {len(finished.span):,}" if len(finished.span) < len(plan.units) else ""
         self._log(f"Input format: {formats}. Shards: {len(plan.units):,}{share}; to do: {len(remaining):,}.")
+        if remaining and self._cluster.index == 0:
+            self._log(f"Estimated size of those: {self._request.estimate(plan, remaining).describe()}.")
 
     def _close(self, plan: Plan, finished: FinishedUnits, attempted: list[int]) -> dict[str, Any]:
         """Whoever finds every unit finished completes the dataset."""

@@ -57,7 +57,7 @@ class Encoding:
         "auto: the faster of exact and balanced on this chip. fast can put latents several percent off.",
     )
     batch_size: int | None = option(None, "Images for each device in one step. The default suits the chip.")
-    store_dtype: StoreDtype | None = option(
+    store_dtype: StoreDtype | None = option(  # noqa: RUF009
         None,
         "By default float32 for moments, and float16 for embeddings and features; bfloat16 for "
         "a language model's states before its final norm.",
@@ -127,6 +127,7 @@ class ConvertSettings:
     output: str = required("The folder or gs:// path to write. Give it again to resume.")
     max_loss: float = option(0.5, "A shard fails if more than this share of its samples is skipped.")
     skip_bad_shards: bool = option(False, "Keep what can be read of a damaged input, and count it as done.")
+    allow_low_disk: bool = option(False, "Start even if the output, by its estimate, won't fit on the disk.")
     loader_workers: int | None = option(
         None, "Loader processes, each with one shard open; 0 loads in threads. By default as needed."
     )

@@ -71,8 +71,7 @@ class Worker:
     def _run(self, plan: Plan, finished: FinishedUnits, work: Work, lacks_constants: bool) -> None:
         request, store, log = self._request, self._store, self._reporter.log
         settings = request.settings
-        size, free = capacity.estimate(plan, work, request.encoded_bytes(plan)), capacity.free_bytes(store)
-        capacity.require_room(size, store, free, log)
+        size, free = request.estimate(plan, [number for number, _ in work.units]), capacity.free_bytes(store)
         fit = capacity.fit(
             size, len(work.units), free, settings.loader_workers, model_on_cpu=self.device == "cpu", log=log
         )

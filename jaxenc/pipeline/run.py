@@ -32,7 +32,6 @@ class Work:
     stages: Sequence[Stage]
     """What happens to a sample between its source and the maker."""
     maker: Maker
-    may_filter: bool
     threads: int = 1
     budget: int = 256 << 20
     """The bytes that samples may take while they are prepared."""

@@ -34,6 +34,8 @@ class Survey(NamedTuple):
     kept_bytes: int
     """The part of that which isn't pictures, and so may end up in the records."""
     one_split: OneSplit
+    samples: list[Sample]
+    """The first, with their large pictures cut short."""
 
 
 def survey(
@@ -84,7 +86,7 @@ def survey(
             large_tars.with_size(it, look.sample_bytes) for it in large_tars.divide(inputs, units, context)
         ]
     kept = sum(_kept_bytes(sample, found) for sample in samples) // len(samples)
-    return Survey(units, found, classes, look.sample_bytes, kept, one_split)
+    return Survey(units, found, classes, look.sample_bytes, kept, one_split, samples)
 
 
 def _settle_layout(look: FirstLook) -> layout.Layout:

@@ -1,16 +1,20 @@
 """A job fits itself to the machine, and says which devices it found."""
 
+import json
+import re
 import resource
 import shutil
 import types
+from pathlib import Path
 
 import pytest
-from making import write, write_shards
+from making import ROOT, png, write, write_shards
 
 from jaxenc import machine
 from jaxenc.job import capacity, devices
 
-SDXL = capacity.Estimate(10_000_000, 128 * 128 * 8 * 4 + 1000, 10_000, is_sure=True)
+T5 = f"--text_model={ROOT}/tests/stored/format_2/t5"
+SDXL = capacity.Estimate(10_000_000, 128 * 128 * 8 * 4 + 1000, 10_000)
 
 
 @pytest.fixture
@@ -40,13 +44,56 @@ def test_one_tar_gets_all_the_cores(large_host):
     assert capacity.fit(SDXL, 1, 80 * 10**9, None, model_on_cpu=False, log=print)[:2] == (0, 112)
 
 
-def test_the_room_is_checked_before_any_work(pixels, monkeypatch, status):
+@pytest.fixture
+def set_free(monkeypatch):
+    return lambda free: monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
+
+
+def test_a_count_that_is_guessed_from_tars_is_refused_only_by_a_wide_margin(pixels, set_free):
     spec = write_shards(4, 20)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10**6))
-    assert "has 1 MB free" in pixels(spec, "--resolution=256", exit=1)
-    assert status()["written"] == 0
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10**7))
-    assert "warning: the output takes an estimated" in pixels(spec, "--resolution=256")
+    set_free(5 * 10**6)
+    assert "has 5 MB free" in pixels(spec, "--resolution=256", exit=2)
+    assert not Path("out").exists()
+    set_free(10**7)
+    assert "warning: the output needs an estimated" in pixels(spec, "--resolution=256")
+
+
+@pytest.mark.parametrize("flag", ["--allow_low_disk", "--where=key == '0'", "--buckets=16x16,256x256"])
+def test_a_job_that_may_fit_or_is_allowed_to_try_starts(pixels, set_free, flag):
+    write({f"{n}.png": png(n) for n in range(8)}, "in")
+    set_free(10**6)
+    refusal = pixels("in", "--resolution=256", exit=2)
+    assert "1.57 MB" in refusal and "--output" in refusal and "--allow_low_disk" in refusal
+    assert "warning: the output needs" in pixels("in", "--resolution=256", flag)
+
+
+def test_a_resumed_job_counts_only_what_remains(pixels, set_free):
+    write({f"{n}.png": png(n) for n in range(8)}, "in")
+    flags = ("--resolution=256", "--shard_size=2")
+    set_free(10**6)
+    assert "size of those: 78" in pixels("in", *flags, "--worker_index=0", "--worker_count=2")
+    set_free(5 * 10**5)
+    assert "needs an estimated 78" in pixels("in", *flags, exit=2)
+    set_free(10**6)
+    assert "Complete: 8 written" in pixels("in", *flags)
+
+
+@pytest.mark.parametrize("command", ["encode", "rewrite"])
+def test_embeddings_are_estimated_from_the_real_captions(cli, pixels, set_free, command):
+    pictures, sizes = {f"{n}.png": png(n, 2, 2) for n in range(8)}, []
+    for words in (100, 400):
+        write(pictures | {f"{n}.txt": "a " * words for n in range(8)}, f"in{words}")
+        flags = [f"--input=in{words}", "--model=pixels", "--resolution=2"]
+        if command == "rewrite":
+            set_free(10**9)
+            cli("encode", *flags, f"--output=plain{words}")
+            flags = [f"--input=plain{words}"]
+        set_free(1000)
+        refusal = cli(command, *flags, T5, "--store_dtype=float32", "--output=out", exit=2).err
+        sizes.append(float(re.search(r"needs an estimated ([\d.]+) kB", refusal)[1]) * 1000)
+    width = json.loads((ROOT / "tests/stored/format_2/t5/config.json").read_text())["d_model"]
+    assert sizes == pytest.approx([8 * words * (4 * width + 2) for words in (100, 400)], rel=0.05)
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from jaxenc.job.encode import EncodeRequest
 from jaxenc.job.fingerprint import Job, cutting_settings, signature
 from jaxenc.job.manifest_checks import encoded_dataset
 from jaxenc.job.plan import Plan
+from jaxenc.job.sizes import blank_sample
 from jaxenc.options import differences
 from jaxenc.pipeline.run import Work
 from jaxenc.sources.encoded import dataset_id, source_entry
@@ -137,7 +138,7 @@ class ReusingRequest(EncodeRequest):
             self.log(f"An earlier version of jaxenc made {self._store.url}. {earlier_rules.TAKEN}.")
         dtypes, reasons = {}, {}
         for number, encoder in enumerate(self.encoders):
-            spec = encoder.prepare(self._typical(["image"]))[0].outputs[0][1]
+            spec = encoder.prepare(blank_sample(self.encoding, ["image"]))[0].outputs[0][1]
             if found := self._obstacles(number, spec.role, spec.dtype):
                 reasons[encoder.name] = "; ".join(found)
             else:

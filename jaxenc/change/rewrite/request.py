@@ -1,6 +1,8 @@
 """The request that `rewrite`'s flags make of its inputs."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +13,20 @@ from jaxenc.change.rewrite import merge, text
 from jaxenc.change.rewrite.original import Original
 from jaxenc.change.rewrite.rewriter import FLOAT_ROLES, Rewriter
 from jaxenc.change.rewrite.settings import RewriteSettings
-from jaxenc.errors import RequestError
+from jaxenc.errors import RequestError, SampleError, UnitError
 from jaxenc.format import floats
 from jaxenc.job.constants import read_constant_arrays
 from jaxenc.job.fingerprint import RULES, Job
-from jaxenc.job.plan import Plan
+from jaxenc.job.plan import Plan, RecordSize
 from jaxenc.job.request import Request
+from jaxenc.job.sizes import task_bytes
 from jaxenc.pipeline.run import Work
 from jaxenc.progress import Log
-from jaxenc.sources.base import Context, Input
+from jaxenc.sources.base import Context, Input, Unit
 from jaxenc.sources.encoded import Encoded
 from jaxenc.sources.joins.join import Exclusions
 from jaxenc.sources.joins.source import joined_fields
+from jaxenc.sources.reader import Reader, Tally
 from jaxenc.storage.locations import short_hash
 from jaxenc.storage.store import Store
 from jaxenc.survey import matching
@@ -30,6 +34,7 @@ from jaxenc.survey.first_samples import name_hint
 from jaxenc.transforms.layout import Layout
 
 _OF_ONE_RUN = ("where", "limit", "shard_size", "join", "match_by", "match_prefix", "keep", "drop", "classes")
+_INPUTS_MEASURED, _RECORDS_MEASURED = 4, 32
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -55,8 +60,7 @@ class RewriteRequest(Request):
         with progress.reported(self.log, "matching the records' names") as report:
             context = dataclasses.replace(self.context, progress=report)
             units = matching.with_rules(self.inputs, units, context)
-        originals = self.rewriter.inputs.values()
-        each = sum(it.bytes for it in originals) // sum(it.manifest["written"] for it in originals)
+        size = self._record_size(units)
         return Plan(
             self.job,
             self.entries,
@@ -65,13 +69,30 @@ class RewriteRequest(Request):
             Layout(),
             list(self.context.classes),
             buckets=list(self.rewriter.buckets) or None,
-            sample_bytes=each,
-            kept_bytes=each,
+            record_size=size._replace(least=0) if self.may_filter else size,
         )
+
+    def _record_size(self, units: Sequence[Unit]) -> RecordSize:
+        """If arrays come, go or are cast, it rewrites the first records of some inputs to find out."""
+        rewriter, sizes = self.rewriter, list[int]()
+        originals = rewriter.inputs.values()
+        each = sum(it.bytes for it in originals) // sum(it.manifest["written"] for it in originals)
+        if not (rewriter.embed or rewriter.store_dtype or self.fields.keep or self.fields.drop):
+            return RecordSize(each, each)
+        reader = Reader(self.inputs, self.context)
+        first_units = {unit.input: unit for unit in reversed(units) if unit.size}
+        for unit in list(first_units.values())[-_INPUTS_MEASURED:]:
+            # The job itself reports what is damaged.
+            with contextlib.suppress(UnitError), contextlib.closing(reader.samples(0, unit, Tally())) as some:
+                for sample in itertools.islice(some, _RECORDS_MEASURED):
+                    with contextlib.suppress(SampleError):
+                        if record := rewriter.rewritten(sample):
+                            sizes.append(len(record.data) + task_bytes(task for _, task in record.tasks))
+        return RecordSize.of(sizes) if sizes else RecordSize(each)
 
     def work(self, plan: Plan, numbers: Sequence[int]) -> Work:
         context = dataclasses.replace(self.context, classes=tuple(plan.classes))
-        return Work(*self._numbered_inputs(plan, numbers), context, (), self.rewriter, self.may_filter)
+        return Work(*self._numbered_inputs(plan, numbers), context, (), self.rewriter)
 
 
 def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:

@@ -44,10 +44,11 @@ class Rewriter(Maker):
     text_signature: str
 
     def drafts(self, item: Item, sample: Sample) -> Iterator[Draft]:
-        assert isinstance(sample, StoredSample)
-        yield functools.partial(self._rewritten, sample)
+        yield functools.partial(self.rewritten, sample)
 
-    def _rewritten(self, sample: StoredSample) -> Record | None:
+    def rewritten(self, sample: Sample) -> Record | None:
+        """None if it is filtered."""
+        assert isinstance(sample, StoredSample)
         if sample.is_excluded:
             return None
         original = self.inputs[sample.shard]

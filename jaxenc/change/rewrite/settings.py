@@ -28,7 +28,7 @@ class RewriteSettings:
     precision: Literal["auto", "exact", "balanced", "fast"] = option(
         "auto", "For --text_model. auto: exact on a CPU."
     )
-    store_dtype: StoreDtype | None = option(
+    store_dtype: StoreDtype | None = option(  # noqa: RUF009
         None, "For moments, embeddings and features. By default they keep theirs."
     )
     shard_size: int | None = option(None, "The most records in a shard. By default, one for each old shard.")
@@ -36,6 +36,7 @@ class RewriteSettings:
     # The pictures may be gone, so no record is given up unasked.
     max_loss: float = option(0.0, "A shard fails if more than this share of its records is skipped.")
     skip_bad_shards: bool = option(False, "Keep what can be read of a damaged shard, and count it as done.")
+    allow_low_disk: bool = option(False, "Start even if the output, by its estimate, won't fit on the disk.")
     loader_workers: int | None = option(None, "Loader processes; 0 loads in threads. By default as needed.")
     access: Access = dataclasses.field(default_factory=Access)
     hosts: Hosts = dataclasses.field(default_factory=Hosts)
@@ -52,6 +53,7 @@ class RewriteSettings:
             output=self.output,
             max_loss=1.0 if self.skip_bad_shards else self.max_loss,
             skip_bad_shards=self.skip_bad_shards,
+            allow_low_disk=self.allow_low_disk,
             loader_workers=self.loader_workers,
             hosts=self.hosts,
         )
