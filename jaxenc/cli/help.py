@@ -20,7 +20,8 @@ _TOPICS = {
     "reduced_decode max_pixels",
     "Video": "frames fps clips clip_times frame_stride short_clips input_fps",
     "The model": "model_config pixel_range precision store_dtype",
-    "Text embeddings": "text_weights text_field text_length text_layer byt5_length",
+    "Captions and their embeddings": "text_field caption_lines caption_template text_weights "
+    "text_length text_layer byt5_length",
     "Fields and shards": "keep drop rename json_keys raw_arrays record_shard shard_size allow_low_disk",
     "Changing a dataset": "reuse retry_urls",
     "Damaged input": "max_loss skip_bad_shards retries read_timeout",

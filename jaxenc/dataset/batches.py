@@ -47,7 +47,8 @@ def training_batches(
     """Batches of `batch_size` records for this host, as dicts of NumPy arrays.
 
     A batch is from one dataset and one bucket, the same on every host at each step. Codes are widened to
-    int32. Where records have several views, one is drawn for all of a record's fields. `NAME_moments` are
+    int32. Where records have several views, one is drawn for all of a record's fields. Of several
+    captions, one is drawn with its embeddings. `NAME_moments` are
     sampled and normalised into `NAME_latents`. Text embeddings are padded as their model's pipeline pads
     them. Any other field whose length varies, or that some records lack, is padded with zeros, and
     `NAME_mask` is True where it is real. Text, JSON and bytes come as object arrays, and bfloat16

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxenc.dataset.captions import CaptionDraw
 from jaxenc.dataset.columns import parse_columns
 from jaxenc.dataset.fields import (
     Size,
@@ -59,6 +60,7 @@ class Collate:
         self._unmasked: set[str] = set()
         if manifest.get("text_model"):
             self._follow_text_model(manifest["text_model"])
+        self._captions = CaptionDraw(manifest, self.fields)
         self._empty_caption = self._load_empty_caption() if form.caption_dropout else {}
         self._random_runs = form.clip_start == "random" or not (form.clip_start or self._model.get("causal"))
         self.normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
@@ -102,9 +104,16 @@ class Collate:
         # One draw serves all the fields of a record, so that pairs and masks stay aligned.
         views = rng.integers(self._model["view_shape"] or 1, size=len(records))
         starts = rng.random(len(records))
-        batch, columns = {}, parse_columns(self.files, records, self.fields)
-        if self._empty_caption:  # With a generator of its own, so that the rest of the batch is the same.
-            dropped = rng.spawn(1)[0].random(len(records)) < self._form.caption_dropout
+        batch, columns = (
+            {},
+            parse_columns(self.files, records, dict.fromkeys([*self.fields, *self._captions.fields])),
+        )
+        # These have generators of their own, so that the rest of the batch is the same.
+        if self._empty_caption or self._captions.fields:
+            for_dropout, for_caption = (own.random(len(records)) for own in rng.spawn(2))
+            self._captions.choose(columns, for_caption)
+        if self._empty_caption:
+            dropped = for_dropout < self._form.caption_dropout
             for name, empty in self._empty_caption.items():
                 columns[name] = [empty if drop else v for v, drop in zip(columns[name], dropped, strict=True)]
             batch[self._unused("caption_dropped")] = dropped

@@ -13,10 +13,12 @@ import numpy as np
 
 from jaxenc.dataset.fields import job_settings, label_field, safe_names
 from jaxenc.errors import RequestError
+from jaxenc.export.caption_lists import CAPTION
 from jaxenc.export.formats import ExportSettings
 from jaxenc.export.rows import Rows
 from jaxenc.format import records
 from jaxenc.format.specs import PICTURE_ROLES, TOKEN, specs_of
+from jaxenc.sources.encoded import text_field
 from jaxenc.sources.sample import MASK_NAMES
 from jaxenc.storage.store import Store
 
@@ -51,6 +53,10 @@ class Export:
         self.embedding = embeddings.get(True) if manifest.get("text_model") else None
         """The text model's output for each token, whatever it was renamed to."""
         self.pooled = embeddings.get(False)
+        self.text = text_field(manifest)
+        """The name of the captions' field, which the rows may lack."""
+        self.has_caption_axis = any(CAPTION in self.specs[name].axes for name in embeddings.values())
+        """Whether each row has a list of captions, and an embedding of each: see `caption_lists`."""
 
     @property
     def main_codes(self) -> str | None:

@@ -17,7 +17,7 @@ from jaxenc.export.export import Export
 from jaxenc.export.folder import CONSTANTS, MARKER
 from jaxenc.export.rows import Rows
 from jaxenc.format.normalization import LOG_VARIANCE_RANGE, Normalization
-from jaxenc.format.specs import CHANNEL, VIEW
+from jaxenc.format.specs import CHANNEL, TOKEN, VIEW
 from jaxenc.models.loading.presets import PRESETS
 from jaxenc.wording import counted
 
@@ -206,18 +206,34 @@ def _code(export: Export) -> list[str]:
     main = export.main_codes or next(iter(export.pictures), None)
     if main:
         lines += ["", "", *_picture_code(export, main, names[main])]
-    if export.embedding and export.padding["pads_with_zeros"]:
-        length, axes = int(export.padding["length"]), export.specs[export.embedding].axes
-        unpadded = "0, 0, " * (len(axes) - 1)  # `pad` starts from the last axis.
+    if export.has_caption_axis:
         lines += [
             "",
             "",
-            "def text_embedding(row):",
-            f"    tokens = row[{names[export.embedding]!r}].float()",
-            f"    padded = torch.nn.functional.pad(tokens, ({unpadded}0, {length} - len(tokens)))",
-            f"    return padded, torch.arange({length}) < len(tokens)  # The mask is true for real tokens.",
+            "# A row has a list of captions, and each embedding's first axis is those. Draw one for all.",
+        ]
+    if export.embedding and export.padding["pads_with_zeros"]:
+        lines += [
+            *([] if export.has_caption_axis else ["", ""]),
+            *_text_code(export, export.embedding, names),
         ]
     return lines
+
+
+def _text_code(export: Export, name: str, names: dict[str, str]) -> list[str]:
+    length, axes = int(export.padding["length"]), export.specs[name].axes
+    unpadded = "0, 0, " * (len(axes) - 1 - axes.index(TOKEN))  # `pad` starts from the last axis.
+    arguments, tokens = "row", f"row[{names[name]!r}]"
+    if export.has_caption_axis:
+        arguments, tokens = "row, caption", f"{tokens}[caption]"
+        if lengths := export.fields[name].get("lengths"):
+            tokens += f"[: row[{names[lengths]!r}][caption]]"
+    return [
+        f"def text_embedding({arguments}):",
+        f"    tokens = {tokens}.float()",
+        f"    padded = torch.nn.functional.pad(tokens, ({unpadded}0, {length} - len(tokens)))",
+        f"    return padded, torch.arange({length}) < len(tokens)  # The mask is true for real tokens.",
+    ]
 
 
 def _picture_code(export: Export, name: str, column: str) -> list[str]:

@@ -124,6 +124,11 @@ def check(export: Export) -> Iterator[str]:
 
 def _text_fields(export: Export, trainer: _Trainer) -> list[str]:
     """The embedding, then the pooled one if the trainer takes it."""
+    if export.has_caption_axis:
+        raise RequestError(
+            "--format=maxdiffusion holds one caption a record, and the dataset has lists of them; embed a "
+            "field that holds one (--text_field), or choose --format=hub or --format=webdataset"
+        )
     names = [export.embedding, export.pooled] if trainer.is_pooled else [export.embedding]
     if any(name is None or export.absent(name) for name in names):
         raise RequestError(

@@ -7,6 +7,7 @@ from typing import Any
 from jaxenc.dataset.fields import fields_with_views, largest_shape, without_axis
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.dataset.stream import PlainStream, Split
+from jaxenc.export.caption_lists import CaptionLists
 from jaxenc.format.floats import widened
 from jaxenc.format.specs import VIEW, specs_of
 from jaxenc.storage.redaction import value_without_secrets
@@ -26,7 +27,8 @@ class RowReader:
         self._views = files.manifest["model"]["view_shape"][0] if per_view else 1
         self.count = files.count * self._views
         self._stream = PlainStream(files, Split(_RECORDS_A_READ), seed, self._views)
-        fields = files.manifest["fields"]
+        self._captions = CaptionLists(files.manifest)
+        fields = self._captions.fields
         self._with_views = fields_with_views(files.manifest)
         self._view_field = "view"
         while self._view_field.lower() in map(str.lower, fields):
@@ -58,7 +60,7 @@ class RowReader:
             for position, number, stored in zip(itertools.count(batch * _RECORDS_A_READ), numbers, records):
                 if position in positions:
                     record = value_without_secrets(self._files.parse(stored))  # Formats 1 and 2 hold them.
-                    yield number, {name: widened(value) for name, value in record.items()}
+                    yield number, self._captions.row({name: widened(it) for name, it in record.items()})
 
     def _view(self, record: dict[str, Any], view: int) -> dict[str, Any]:
         if not self._per_view:

@@ -19,13 +19,20 @@ def check(export: Export) -> Iterator[str]:
     yield from checks.label_type(export, "there is no cls_id.cls")
     if export.label and (absent := export.absent(export.label)):
         yield f"{absent:,} of the rows have no label, and so no cls_id.cls"
-    has_text = export.fields.get("caption", {}).get("type") == "text"
-    feature = export.specs.get(export.embedding or _FEATURE)
-    can_list = has_text and feature is not None and (len(feature.shape) == 2 or feature.shape[:-2] == (1,))
+    has_text = export.fields.get(export.text, {}).get("type") == "text"
+    if export.embedding:
+        can_list = has_text or (export.has_caption_axis and export.text in export.fields)
+    else:
+        shape = export.specs[_FEATURE].shape if _FEATURE in export.specs else ()
+        can_list = has_text and (len(shape) == 2 or shape[:-2] == (1,))
     if export.settings.caption_list and not can_list:
         raise RequestError(
-            "--caption_list needs one caption a record as text, and its embedding [tokens, width]; "
-            "encode with --text_model"
+            "--caption_list needs the captions as text, and their embeddings; encode with --text_model"
+        )
+    if can_list and export.has_caption_axis and not export.settings.caption_list:
+        yield (
+            "The captions and their embeddings keep their fields' names. For discrete-interpolants' text "
+            "loader, --caption_list writes them as caption.json and caption_feat.npy"
         )
     if has_text and not export.settings.caption_list:
         remedy = (
@@ -43,7 +50,8 @@ def write(export: Export, rows: Rows, path: str) -> None:
     usual = {export.main_codes: "indices", export.segmentation: "segmasks", export.label: "cls_id"}
     kinds = {name: field["type"] for name, field in export.fields.items()}
     if export.settings.caption_list:
-        usual[export.embedding], kinds["caption"] = _FEATURE, "json"
+        usual |= {export.embedding: _FEATURE, export.text: "caption"}
+        kinds[export.text] = "json"
     names = export.names(usual)
     with tarfile.open(path, "w") as archive:
         for number, record in rows:
@@ -61,11 +69,13 @@ def write(export: Export, rows: Rows, path: str) -> None:
 
 
 def _with_caption_list(export: Export, record: dict[str, Any]) -> dict[str, Any]:
-    """The loader draws one of a record's captions, so both fields get a first axis of one."""
+    """The loader draws one of a record's captions, so the first axis of both fields is the captions."""
     name = export.embedding or _FEATURE
-    feature = export.padded_embedding(record) if export.embedding else record[name]
-    listed = None if feature is None else feature.reshape(1, *feature.shape[-2:]).astype(np.float32)
-    return record | {"caption": [record["caption"]], name: listed}
+    captions, feature = record[export.text], record[name]
+    if feature is not None:
+        feature = export.padded_embedding(record) if export.embedding else feature.reshape(feature.shape[-2:])
+        feature = (feature if export.has_caption_axis else feature[None]).astype(np.float32)
+    return record | {export.text: captions if export.has_caption_axis else [captions], name: feature}
 
 
 def _member(value: Any, kind: str) -> tuple[str, bytes]:

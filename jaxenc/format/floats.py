@@ -5,6 +5,8 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
+from jaxenc.format.lists import is_array_list
+
 StoreDtype = Literal["float32", "float16", "bfloat16"]
 
 
@@ -14,6 +16,8 @@ def is_float(dtype: Any) -> bool:
 
 def widened(value: Any) -> Any:
     """A bfloat16 array as float32, which loses nothing. PyTorch, .npy, Arrow and HDF5 take only that."""
+    if is_array_list(value):
+        return list(map(widened, value))
     is_bfloat16 = isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16
     return value.astype(np.float32) if is_bfloat16 else value
 

@@ -12,6 +12,7 @@ import functools
 import json
 import math
 import os
+import re
 import struct
 import uuid
 from collections.abc import Mapping
@@ -20,10 +21,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxenc.errors import CallerError, SampleError
+from jaxenc.format import lists
 from jaxenc.format.floats import is_float
 
 _TYPES = "jaxenc/types"
 _EXACT = "jaxenc/exact/"  # An Example's floats have 32 bits; this holds the 64 where they differ.
+_ELEMENT = re.compile(f"{lists.PREFIX}[0-9]+/")
 LARGE_BYTES = 16 << 20
 _STORED_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, os.PathLike)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -92,7 +95,9 @@ def serialize(values: Mapping[str, Any]) -> tuple[bytes, Signature]:
     for name, value in values.items():
         if isinstance(value, bytes) and len(value) >= LARGE_BYTES:
             large[name], value = value, b""
-        if name.startswith("jaxenc/"):
+        if name.startswith("jaxenc/") and not (
+            _ELEMENT.match(name) and isinstance(value, Tensor | np.ndarray)
+        ):
             raise SampleError(f"the field name {name!r} is reserved; use --rename or --drop")
         if kind := _put(features, name, value):
             signature.append((name, kind))
@@ -202,8 +207,11 @@ def parse(record: bytes, *, parse_json: bool = True) -> dict[str, Any]:
     features = _example().FromString(record).features.feature
     types = _types(features[_TYPES].bytes_list.value[0])
     values: dict[str, Any] = {}
+    elements = {}
     for name in features:
         if name.startswith("jaxenc/"):
+            if name.startswith(lists.PREFIX):
+                elements[name] = _array(features[name].bytes_list.value[0], *types[name])
             continue
         feature, kind = features[name], types.get(name)
         if stored := feature.bytes_list.value:
@@ -215,14 +223,18 @@ def parse(record: bytes, *, parse_json: bool = True) -> dict[str, Any]:
             elif kind == "json":
                 values[name] = json.loads(data) if parse_json else Json(data.decode())
             else:
-                values[name] = np.frombuffer(bytearray(data), kind[0]).reshape(kind[1])
+                values[name] = _array(data, *kind)
         elif stored := feature.int64_list.value:
             values[name] = bool(stored[0]) if kind == "bool" else stored[0]
         elif _EXACT + name in features:
             values[name] = struct.unpack("<d", features[_EXACT + name].bytes_list.value[0])[0]
         else:
             values[name] = feature.float_list.value[0]
-    return values
+    return values | lists.gathered(elements) if elements else values
+
+
+def _array(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(bytearray(data), dtype).reshape(shape)
 
 
 @dataclasses.dataclass
@@ -232,6 +244,7 @@ class Schema:
     `fields[name]` has `type` (text, int, float, bool, bytes, json, tensor or mixed) and `count`, the
     records that hold it. A tensor also has `dtype` and `shape`, with None where sizes vary,
     and `largest`, the greatest size of each axis. One that jaxenc made has a `role` and `axes`.
+    If some records hold a list of such tensors, `longest_list` is the most that one has.
     """
 
     fields: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -239,8 +252,10 @@ class Schema:
     def add(self, signature: Signature, count: int) -> None:
         for name, kind in signature:
             if isinstance(kind, Tensor):
-                sizes = {"shape": list(kind.shape), "largest": list(kind.shape)}
-                self._merge(name, {"type": "tensor", "dtype": kind.dtype, **sizes}, count)
+                field, index = lists.place_of(name)
+                sizes: dict[str, Any] = {"shape": list(kind.shape), "largest": list(kind.shape)}
+                sizes |= {} if index is None else {"longest_list": index + 1}
+                self._merge(field, {"type": "tensor", "dtype": kind.dtype, **sizes}, 0 if index else count)
             else:
                 self._merge(name, {"type": kind}, count)
 
@@ -260,6 +275,8 @@ class Schema:
         elif len(kinds) == 1 or kinds == {"int", "float"}:
             merged = {"type": min(kinds)}
         self.fields[name] = merged | {"count": old["count"] + count}
+        if longest := max(old.get("longest_list", 0), new.get("longest_list", 0)):
+            self.fields[name]["longest_list"] = longest
         if role := old.get("role") or new.get("role"):
             self.fields[name]["role"] = role
         if merged["type"] == "tensor" and (axes := old.get("axes") or new.get("axes")):

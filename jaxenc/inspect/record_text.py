@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxenc.dataset.fields import job_settings, label_field
+from jaxenc.format.lists import is_array_list
 from jaxenc.format.records import to_json
 from jaxenc.storage.redaction import bare_address, without_secrets
 from jaxenc.wording import byte_size, counted
@@ -58,6 +59,8 @@ def described(value: Any) -> str:
         return value
     if isinstance(value, bytes):
         return f"binary, {byte_size(len(value))}"
+    if is_array_list(value):
+        return "; ".join(map(described, value))
     if not isinstance(value, np.ndarray):
         return to_json(value).text
     kind = f"{value.dtype} {list(value.shape)}"
@@ -94,7 +97,8 @@ def field_type(field: Mapping[str, Any]) -> str:
         return str(field["type"])
     sides = zip(field["shape"], field["largest"], strict=True)
     shape = ", ".join(f"up to {most}" if side is None else str(side) for side, most in sides)
-    return f"{field['dtype']} [{shape}]"
+    each = f", for each of up to {counted(most, 'caption')}" if (most := field.get("longest_list")) else ""
+    return f"{field['dtype']} [{shape}]{each}"
 
 
 def note_lines(report: dict[str, Any]) -> list[str]:

@@ -148,6 +148,6 @@ def _feature(field: dict[str, Any], records_in_all: int) -> Any:
         return features.Scalar(dtype=dtype, optional=optional)
     if kind != "tensor" or optional or field["shape"].count(None) > 1 or 0 in field["shape"]:
         return None
-    if np.dtype(field["dtype"]).kind == "c":
+    if np.dtype(field["dtype"]).kind == "c" or "longest_list" in field:
         return None
     return features.Tensor(shape=tuple(field["shape"]), dtype=np.dtype(field["dtype"]).type, encoding="bytes")

@@ -58,6 +58,7 @@ class EncodeRequest(PictureRequest):
         for part in (encoding.geometry, encoding.clips, encoding.fields, encoding.decoding):
             identity |= dataclasses.asdict(part)
         identity |= {"seed": encoding.seed, "store_dtype": encoding.store_dtype, **code.identity}
+        identity |= encoding.text.caption_settings
         return cls(
             settings=settings,
             inputs=inputs,
@@ -96,9 +97,9 @@ class EncodeRequest(PictureRequest):
             self.encoding.clips,
             bool(self.code.transform),
         )
-        texts = {
-            source_name(name, self.fields): flag for name, flag in self.encoding.text.names_used().items()
-        }
+        text = self.encoding.text
+        own = {text.text_field: source_name(text.text_field, self.fields)}
+        texts = {own.get(name, name): flag for name, flag in text.names_used().items()}
         needed = ({} if has_transform else texts) | dict.fromkeys(clips.clip_times, "clip_times")
         clips.check_inputs({input.format for input in self.inputs}, self.log)
         found = survey(
@@ -110,8 +111,8 @@ class EncodeRequest(PictureRequest):
             has_transform=has_transform,
         )
         described = {name: entry for one in self.encoders for name, entry in one.description.items()}
-        if text := described.get("text_model"):
-            described["text_model"] = with_new_names(text, self.fields.new_names)
+        if entry := described.get("text_model"):
+            described["text_model"] = with_new_names(entry, self.fields.new_names)
         return self._plan(
             found, described, self._record_size(found), geometry.sizes if geometry.buckets else None
         )
@@ -155,6 +156,7 @@ class EncodeRequest(PictureRequest):
             selection=self._selection(plan),
             cutter=Cutter(*cutting, self.fields, text_encoding),
             encoders=[encoder.prepare for encoder in self.encoders],
+            captions=encoding.captions(plan.classes),
             transform=self.code.transform,
             signatures=self.signatures,
         )

@@ -1,7 +1,7 @@
 """What `encode` and `convert` can be asked."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jaxenc.errors import RequestError
@@ -12,8 +12,10 @@ from jaxenc.models.encoders.protocol import Encoder
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.models.tokenizer import load_tokenizer
 from jaxenc.options import option, require_at_least, required
+from jaxenc.pipeline.record import source_name
 from jaxenc.progress import Log
 from jaxenc.survey.settings import InputSettings
+from jaxenc.transforms.captions import Captions
 from jaxenc.transforms.fields import Fields
 from jaxenc.transforms.geometry import Geometry
 from jaxenc.transforms.image import Decoding
@@ -71,6 +73,11 @@ class Encoding:
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size)
+        if self.text.caption_lines and self.fields.byt5_length and self.text.text_field == "caption":
+            raise RequestError("--byt5_length takes one caption a record, so leave out --caption_lines")
+
+    def captions(self, classes: Sequence[str]) -> Captions | None:
+        return self.text.captions(source_name(self.text.text_field, self.fields), classes)
 
     @property
     def needs_devices(self) -> bool:

@@ -44,9 +44,13 @@ def _text_bytes(
 ) -> Iterator[int]:
     """Of the embeddings of each of the first samples."""
     prepares = [one.prepare for one in encoders if not one.reads_pictures]
+    captions = encoding.captions(found.classes)
     for sample in found.samples if prepares else ():
         with contextlib.suppress(SampleError):
-            shown = CutSample((), _lookup(FieldView(sample, text_encoding), encoding.fields), [])
+            view = FieldView(sample, text_encoding)
+            shown = CutSample(
+                (), _lookup(captions.rewritten(view) if captions else view, encoding.fields), []
+            )
             yield task_bytes(task for prepare in prepares for task in prepare(shown))
 
 

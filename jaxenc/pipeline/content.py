@@ -65,7 +65,8 @@ def numbered(digest: bytes, clip: int) -> bytes:
 
 
 def of_tasks(tasks: Sequence[Task]) -> bytes:
-    return xxh3_128_digest(b"".join(item.tobytes() for task in tasks for item in task.items))
+    """Of a caption, or of a list of them."""
+    return _joined([xxh3_128_digest(b"".join(item.tobytes() for item in task.items)) for task in tasks], "")
 
 
 def files_stamp(places: Iterable[cells.Location]) -> int | None:

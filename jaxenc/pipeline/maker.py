@@ -20,6 +20,7 @@ from jaxenc.pipeline.record import Outputs, Record, renamed, source_name
 from jaxenc.pipeline.selection import Selection
 from jaxenc.sources.sample import CLIPS, MEDIA, Sample
 from jaxenc.transforms import fields, image
+from jaxenc.transforms.captions import Captions
 from jaxenc.transforms.cutter import Cut, Cutter
 from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.layout import Roles
@@ -54,6 +55,7 @@ class RecordMaker(Maker):
     cutter: Cutter
     encoders: Sequence[Callable[[CutSample], Sequence[Task]]]
     """Each encoder's `prepare`."""
+    captions: Captions | None
     transform: Transform | None
     signatures: Signatures
 
@@ -134,6 +136,8 @@ class RecordMaker(Maker):
             return "none"
 
     def record(self, made: CutRecord) -> Record:
+        if self.captions:
+            made = made._replace(cut=made.cut._replace(view=self.captions.rewritten(made.cut.view)))
         view, cut, new_names = made.cut.view, made.cut, self.cutter.fields.new_names
         values = self.cutter.fields.select(view)
         outputs, names, text = self._outputs(made)

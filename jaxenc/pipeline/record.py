@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenc.format import records
+from jaxenc.format import lists, records
 from jaxenc.format.digests import Digest, Form, form_text
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import Spec
@@ -64,8 +64,10 @@ class Outputs:
                 self._tail += field
             else:
                 self._head += field
-            self.reused += ((encoder, name),)
-        return tuple([name for name, _ in specs])
+        names = tuple(dict.fromkeys([lists.field_of(name) for name, _ in specs]))
+        if copies:
+            self.reused += tuple((encoder, name) for name in names)
+        return names
 
     def record(
         self, values: dict[str, Any], notes: Sequence[Note], bucket: int, digest: Digest, form: Form
@@ -94,7 +96,8 @@ class Outputs:
 
     def reserve(self, values: dict[str, Any]) -> None:
         for name, spec in self.specs:
-            fields.add(values, name, records.Tensor(spec.dtype, spec.shape))
+            field = lists.field_of(name)  # A list's field must be free too.
+            fields.add(values, field if field in values else name, records.Tensor(spec.dtype, spec.shape))
 
 
 def source_name(name: str, chosen: fields.Fields) -> str:
@@ -106,6 +109,6 @@ def renamed(tasks: Iterable[Task], chosen: fields.Fields) -> list[Task]:
     if not (names := chosen.new_names):
         return list(tasks)
     return [
-        task._replace(outputs=tuple((names.get(name, name), spec) for name, spec in task.outputs))
+        task._replace(outputs=tuple((lists.renamed(name, names), spec) for name, spec in task.outputs))
         for task in tasks
     ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxenc.errors import UnitError
-from jaxenc.format import digests, index, records, shards
+from jaxenc.format import digests, index, lists, records, shards
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import Spec, stored_bytes
 from jaxenc.models.encoders.protocol import Task
@@ -182,7 +182,8 @@ class OpenShard:
         schema = records.Schema()
         for signature, (count,) in self._signatures.items():
             schema.add(signature, count)
-        for name, spec in self._specs.items():
+        for feature, spec in self._specs.items():
+            name = lists.field_of(feature)
             if schema.fields[name]["type"] == "tensor":
                 schema.fields[name] |= spec.to_field()
             else:  # Masks of several dtypes. By the role, readers know that the first axis is the views.

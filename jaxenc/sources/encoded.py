@@ -17,7 +17,7 @@ from jaxenc.errors import RequestError, UnitError
 from jaxenc.format import digests, records, shards
 from jaxenc.format.manifest import read_manifest
 from jaxenc.sources.base import Source, Unit, even_pieces
-from jaxenc.sources.sample import Sample
+from jaxenc.sources.sample import CAPTION_NAMES, Sample
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
@@ -53,8 +53,22 @@ def source_entry(store: Store, manifest: dict[str, Any], use: str) -> dict[str, 
 
 def renames(manifest: dict[str, Any]) -> dict[str, str]:
     """What `--rename` has made of each field's first name."""
-    pairs = (item.replace(":", "=").split("=") for item in manifest["job"]["settings"].get("rename", ()))
+    pairs = (item.replace(":", "=").split("=") for item in _settings(manifest).get("rename", ()))
     return {old.strip(): new.strip() for old, new in pairs}
+
+
+def text_field(manifest: dict[str, Any]) -> str:
+    """The field of the captions. `encode` also finds it by a column's name, or by the one before --rename."""
+    entry, new, fields = manifest.get("text_model") or {}, renames(manifest), manifest["fields"]
+    given: str = entry.get("text_field") or _settings(manifest).get("text_field", "caption")
+    usual = "caption" if given.lower() in (*CAPTION_NAMES, "txt") else given
+    names = (given, new.get(given, given), new.get(usual, usual))
+    spelled = (field for name in names for field in fields if field.lower() == name.lower())
+    return given if given in fields else next(spelled, given)
+
+
+def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
+    return dict((manifest["job"] or {}).get("settings", {}))
 
 
 def plain_cells(values: dict[str, Any]) -> dict[str, Any]:

@@ -196,4 +196,4 @@ def test_bfloat16_stacked_layers_and_lists_of_captions_reach_a_batch(tmp_path):
     for n, row in enumerate(rows):
         real = batch["caption_embedding"][n][batch["caption_embedding_mask"][n]]
         np.testing.assert_array_equal(real, row["caption_embedding"].astype(np.float32), strict=True)
-        assert batch["caption"][n] == row["caption"]
+        assert batch["caption"][n] in row["caption"]

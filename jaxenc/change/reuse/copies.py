@@ -10,6 +10,7 @@ import numpy as np
 from jaxenc.change.reuse import earlier_rules
 from jaxenc.change.reuse.old_dataset import OldDataset, Place
 from jaxenc.format.digests import Form
+from jaxenc.format.lists import by_caption
 from jaxenc.format.notes import Note
 from jaxenc.pipeline.content import Signatures
 from jaxenc.sources.sample import Sample
@@ -71,7 +72,7 @@ class Reuse:
         names = self._names(old.form, encoder) if old else ()
         if old is None or not names or not old.values:
             return []
-        arrays = [old.values[name] for name in names]
+        arrays = by_caption([old.values[name] for name in names])
         return arrays if all(array.dtype == self.dtypes[encoder] for array in arrays) else []
 
     def text_outputs(

@@ -7,8 +7,7 @@ from typing import Any
 from jaxenc.errors import RequestError
 from jaxenc.format.specs import CHANNEL, HEIGHT, VIEW, WIDTH, specs_of
 from jaxenc.job.manifest_checks import encoded_dataset
-from jaxenc.sources.encoded import renames, source_entry
-from jaxenc.sources.sample import CAPTION_NAMES
+from jaxenc.sources.encoded import renames, source_entry, text_field
 from jaxenc.storage import failures
 from jaxenc.storage.store import Store
 from jaxenc.transforms.cutter import GEOMETRY_FIELDS
@@ -32,7 +31,7 @@ class Original:
         """Each loader process gets a copy, so the long list of shards is left out."""
         self.settings: dict[str, Any] = manifest["job"]["settings"]
         self.fields: dict[str, Any] = manifest["fields"]
-        self.renames = renames(manifest)
+        self.renames, self.text_field = renames(manifest), text_field(manifest)
         self.specs = {name: spec for name, spec in specs_of(manifest).items() if spec.role != "array"}
         """Of the arrays that jaxenc made."""
         self.embeddings = [name for name, spec in self.specs.items() if spec.role == "embedding"]
@@ -98,15 +97,6 @@ class Original:
             for name, it in self.fields.items()
             if it["type"] == "mixed" and it.get("role") == "mask"
         }
-
-    @property
-    def text_field(self) -> str:
-        """`encode` also finds its --text_field by a column's own name, or by the one before --rename."""
-        given: str = (self.manifest.get("text_model") or {}).get("text_field", "")
-        usual = "caption" if given.lower() in (*CAPTION_NAMES, "txt") else given
-        names = (given, self.stored_name(given), self.stored_name(usual))
-        spelled = (field for name in names for field in self.fields if field.lower() == name.lower())
-        return given if given in self.fields else next(spelled, given)
 
     @functools.cached_property
     def embedded_fields(self) -> set[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from jaxenc.job.fingerprint import RULES, Job
 from jaxenc.job.plan import Plan, RecordSize
 from jaxenc.job.request import Request
 from jaxenc.job.sizes import task_bytes
+from jaxenc.models.text.settings import CAPTION_FLAGS
+from jaxenc.pipeline.record import source_name
 from jaxenc.pipeline.run import Work
 from jaxenc.progress import Log
 from jaxenc.sources.base import Context, Input, Unit
@@ -98,6 +100,11 @@ class RewriteRequest(Request):
 def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:
     """Raises RequestError for whatever the manifests and the joined files show to be wrong."""
     job_settings, originals = settings.as_job(), merge.open_originals(settings.input)
+    if settings.text.caption_lines and any(
+        it.settings.get("byt5_length") and it.stored_name("input_ids") in it.fields.keys() - settings.drop
+        for it in originals
+    ):
+        raise RequestError("ByT5 ids are of one caption a record, so --caption_lines needs them in --drop")
     reading, store_dtype = job_settings.reading, settings.store_dtype
     model, buckets = merge.merged_model(originals), merge.merged_buckets(originals, log)
     sources = merge.merged_sources(originals, log)
@@ -121,11 +128,16 @@ def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:
     if store_dtype and not embeddings.encoder and not has_floats:
         log("warning: --store_dtype has no effect, since there are no moments, embeddings or features.")
         store_dtype = None
-    left_out = (*_OF_ONE_RUN, *text.TEXT_SETTINGS)
+    left_out = (*_OF_ONE_RUN, *text.TEXT_SETTINGS, *CAPTION_FLAGS)
     identity = {name: value for name, value in originals[0].settings.items() if name not in left_out}
     identity |= {**embeddings.settings, **merge.merged_naming(originals, settings.fields.new_names)}
     identity |= {"store_dtype": store_dtype} if store_dtype else {}
+    identity |= _caption_settings(settings, originals, identity)
     identity["rewrite"] = {"rules": RULES} | _identity(settings, originals, context)
+    caption_field, label = (
+        source_name(settings.text.text_field, settings.fields),
+        originals[0].stored_name("label"),
+    )
     rewriter = Rewriter(
         inputs={original.source["name"]: original for original in originals},
         condition=reading.condition(),
@@ -135,6 +147,7 @@ def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:
         buckets=buckets,
         stride=model["stride"],
         embed=embeddings.encoder.prepare if embeddings.encoder else None,
+        captions=settings.text.captions(caption_field, classes, label),
         text_signature=embeddings.signature,
     )
     return RewriteRequest(
@@ -152,6 +165,23 @@ def request_of(settings: RewriteSettings, log: Log) -> RewriteRequest:
     )
 
 
+def _caption_settings(
+    settings: RewriteSettings, originals: Sequence[Original], identity: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the captions have last been through: what all the inputs' have, unless it is given anew."""
+    first, *others = (it.settings for it in originals)
+    shared = {
+        name: first[name]
+        for name in CAPTION_FLAGS
+        if name in first and all(first[name] == it.get(name) for it in others)
+    }
+    found = shared | settings.text.caption_settings
+    if "text_field" in identity:  # That of the embeddings stands.
+        return found | {"text_field": identity["text_field"]}
+    field = originals[0].text_field
+    return {"text_field": originals[0].kept.get(field, field)} | found if found else {}
+
+
 def _require_known(settings: RewriteSettings, known: set[str]) -> None:
     fields, text = settings.fields, settings.text
     new = set(fields.new_names.values())
@@ -160,7 +190,7 @@ def _require_known(settings: RewriteSettings, known: set[str]) -> None:
     unknown = [(flag, name) for flag, names, others in named for name in names if name not in known | others]
     spelled = {name.lower() for name in known}
     for name, flag in (settings.as_job().reading.names_used() | text.names_used()).items():
-        is_new = flag == "text_field" and name in new
+        is_new = name == text.text_field and name in new
         # Any name may be a key of `metadata`.
         if not {name.lower(), name.lower().partition(".")[0], "metadata"} & spelled and not is_new:
             unknown.append((flag, name))
@@ -173,6 +203,7 @@ def _identity(settings: RewriteSettings, originals: Sequence[Original], context:
     """The condition and the list may quote what is being taken down, so only their hashes are stored."""
     identity = {"input": [it.source["id"] for it in originals], **settings.as_job().reading.identity()}
     identity |= {"keep": settings.keep, "drop": settings.drop, "rename": settings.rename}
+    identity |= settings.text.caption_settings
     if settings.where:
         identity["where"] = f"a condition (hash {short_hash(settings.where)})"
     if spec := settings.joins.excluded:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxenc.change.rewrite.original import Original
 from jaxenc.errors import SampleError, UnitError
-from jaxenc.format import floats, records
+from jaxenc.format import floats, lists, records
 from jaxenc.format.digests import NONE, Digest, Form
 from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
 from jaxenc.models.encoders.protocol import CutSample, Task
@@ -22,6 +22,7 @@ from jaxenc.sources import encoded
 from jaxenc.sources.encoded import StoredSample
 from jaxenc.sources.sample import Sample
 from jaxenc.transforms import byt5, where
+from jaxenc.transforms.captions import ALL, ONE, Captions
 from jaxenc.transforms.fields import Fields, FieldView
 
 FLOAT_ROLES = ("moments", "embedding", "feature")
@@ -41,6 +42,7 @@ class Rewriter(Maker):
     stride: int
     embed: Callable[[CutSample], Sequence[Task]] | None
     """The text model's `prepare`."""
+    captions: Captions | None
     text_signature: str
 
     def drafts(self, item: Item, sample: Sample) -> Iterator[Draft]:
@@ -58,7 +60,19 @@ class Rewriter(Maker):
             return None
         if sample.problem:  # Only now, so that a record which is taken down isn't named in a skip list.
             raise SampleError(sample.problem)
-        return self._record(sample, old, values, original)
+        return self._record(sample, old, values | self._new_captions(sample, old, values, original), original)
+
+    def _new_captions(self, sample: Sample, old: Values, values: Values, original: Original) -> Values:
+        if (captions := self.captions) is None:
+            return {}
+        view, is_joined = _view(values), values.get(captions.field) is not old.get(captions.field)
+        view.sample.notes = sample.notes
+        if captions.field == ALL and not is_joined and values.get(ONE) is not old.get(ONE):
+            view, is_joined = view.replaced({ALL: None}), True  # One row of a join replaces the whole list.
+        applied = (original.text_field, original.settings.get("caption_template"))
+        if not is_joined and (captions.field, captions.template) == applied:
+            captions = dataclasses.replace(captions, template=None)  # It has been applied already.
+        return captions.changes(view)
 
     def _joined(self, sample: Sample, old: Values, original: Original) -> Values:
         """The fields that a join, or a renumbering of the classes, has given the sample."""
@@ -86,6 +100,8 @@ class Rewriter(Maker):
         if original.byt5 and original.byt5[1] in names:
             caption, ids, length = original.byt5
             if (now := new.get("caption", values.get(caption))) is not old.get(caption):
+                if isinstance(now, list):
+                    raise SampleError(f"{ids} is of one caption, and {caption} is a list; give --drop={ids}")
                 new[names[ids]] = byt5.input_ids(str(now or ""), length)
         outputs, digest, form = Outputs(), sample.made_from, sample.form
         given: tuple[tuple[str, tuple[str, ...]], ...] = ()
@@ -95,7 +111,8 @@ class Rewriter(Maker):
             tasks = renamed(self.embed(shown), self.fields)
             text = content.of_tasks(tasks)
             same = dict(form.outputs).get(self.text_signature, ()) if text == digest.text else ()
-            copies = [old[name] for name in same if old[name].dtype == tasks[0].outputs[0][1].dtype]
+            stored = lists.by_caption([old[name] for name in same])
+            copies = [array for array in stored if array.dtype == tasks[0].outputs[0][1].dtype]
             given = ((self.text_signature, outputs.add(0, tasks, copies)),)
             digest = digest._replace(text=text)
             outputs.reserve(new)
@@ -106,6 +123,7 @@ class Rewriter(Maker):
                 spec = Spec(mask.dtype.name, mask.shape, axes[: mask.ndim], "mask")
                 outputs.specs.append((names[name], spec))
         form = form._replace(outputs=form.outputs + given)
+        new = lists.spread(new, [names[name] for name in original.embeddings if name in names])
         return outputs.record(new, sample.notes, self._bucket(old, original), digest, form)._replace(
             reused=()
         )
@@ -121,6 +139,8 @@ class Rewriter(Maker):
         spec = original.specs.get(name)
         if not self.store_dtype or spec is None or spec.role not in FLOAT_ROLES:
             return value
+        if lists.is_array_list(value):
+            return [self._cast(name, array, original) for array in value]
         if (cast := floats.cast(value, self.store_dtype) if floats.is_float(value.dtype) else value) is None:
             raise UnitError(f"its {name} doesn't fit in {self.store_dtype}; leave --store_dtype out")
         return cast
@@ -150,8 +170,10 @@ def _following(
 
     def is_intact(name: str) -> bool:
         """A float that was cast from 16 bits isn't what its encoder would give."""
-        is_narrow = isinstance(old.get(name), np.ndarray) and old[name].itemsize == 2
-        return name in names and not (is_narrow and new[names[name]].dtype != old[name].dtype)
+        if name not in names:
+            return False
+        then, now = (lists.by_caption([value])[0] for value in (old[name], new[names[name]]))
+        return not (isinstance(then, np.ndarray) and then.itemsize == 2 and now.dtype != then.dtype)
 
     def followed(fields: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(names[name] for name in fields) if all(map(is_intact, fields)) else ()

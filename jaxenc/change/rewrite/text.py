@@ -9,7 +9,10 @@ from jaxenc.errors import RequestError
 from jaxenc.job.fingerprint import CHECKED_APART, signature
 from jaxenc.job.request import with_new_names
 from jaxenc.models.encoders.protocol import Encoder
+from jaxenc.models.text.settings import CAPTION_FLAGS
+from jaxenc.pipeline.record import source_name
 from jaxenc.progress import Log
+from jaxenc.transforms.captions import ALL, ONE
 
 TEXT_SETTINGS = ("text_model", "text_field", "text_length", "text_layer", "text_precision", "text_dtype")
 
@@ -62,7 +65,13 @@ def carried_over(
         if their_field != field or repr(_compared(original.settings)) != repr(_compared(first.settings)):
             raise RequestError(f"{first.url} and {original.url} don't share a text model. {remedy}")
         renamed = [new for old, new in original.kept.items() if old not in original.embedded_fields]
-        for flag, names in (("--join", joined), ("--rename", renamed)):
+        changes = {"--join": joined, "--rename": renamed}
+        given = source_name(settings.text.text_field, settings.fields)
+        rewritten = [ONE, ALL] if given == ONE else [given]  # `caption` is the first of `captions`.
+        changes |= {
+            f"--{flag}": rewritten for flag in CAPTION_FLAGS if flag in settings.text.caption_settings
+        }
+        for flag, names in changes.items():
             if changed := original.embedded_fields.intersection(names):
                 raise RequestError(
                     f"{flag} changes {min(changed)}, so the embeddings would be stale. {remedy}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxenc.dataset.fields import caption_field
 from jaxenc.errors import RequestError, UnitError
-from jaxenc.format import records
+from jaxenc.format import lists, records
 from jaxenc.format.notes import Note
 from jaxenc.format.specs import TIME, VIEW, Spec, stored_bytes
 from jaxenc.inspect import tiles
@@ -138,7 +138,7 @@ class TrialJob:
     def estimate(self) -> Estimate:
         samples, plan = self.samples, self._plan
         device_seconds, compiling = self._steps.seconds_for(samples.item_counts, samples.first_items)
-        needs = capacity.estimate(plan, self._work, self._request.encoded_bytes(plan))
+        needs = self._request.estimate(plan, range(len(plan.units)))
         workers, threads, _, _ = capacity.fit(
             needs,
             len(plan.units),
@@ -265,7 +265,9 @@ class FirstSamples:
 
     def _count(self, record: Record, tasks: Sequence[TaskItems]) -> None:
         values = records.parse(record.data, parse_json=False)
-        encoded = {name: stored_bytes(spec) for task in tasks for name, spec in task.outputs}
+        encoded = collections.Counter[str]()
+        for task in tasks:
+            encoded.update({lists.field_of(name): stored_bytes(spec) for name, spec in task.outputs})
         self.written += 1
         self.schema.add(record.signature, 1)
         self.buckets[record.bucket] += 1

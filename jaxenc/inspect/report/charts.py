@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxenc.dataset.fields import caption_field, job_settings, label_field
 from jaxenc.dataset.statistics import LatentStatistics, LatentSums
+from jaxenc.format.lists import is_array_list
 from jaxenc.format.specs import PICTURE_ROLES, TIME, TOKEN
 from jaxenc.inspect import record_text, tiles
 from jaxenc.inspect.report import page
@@ -36,7 +37,11 @@ class Tallies:
         self.records += 1
         if self.caption_field:
             caption = record[self.caption_field]
-            self.caption_lengths.append(0 if caption is None else len(record_text.described(caption)))
+            captions = caption or [None] if isinstance(caption, list) else [caption]
+            self.caption_lengths += (0 if it is None else len(record_text.described(it)) for it in captions)
+        for name, field in self._manifest["fields"].items():
+            if is_array_list(record.get(name)) and TOKEN in field["axes"]:
+                self.lengths[name, TOKEN] += map(len, record[name])
         if self.label_field:
             self.labels[self._class_of(record[self.label_field])] += 1
         for name, spec in tiles.specs_in(record, self._manifest).items():

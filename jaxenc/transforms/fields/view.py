@@ -1,8 +1,9 @@
 """What each of a sample's fields is called, and how it is read."""
 
+import copy
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxenc import text
@@ -47,6 +48,14 @@ class FieldView:
                 raise SampleError(f"{source} can't be read: {error}") from None
         return self._values[name]
 
+    def replaced(self, values: Mapping[str, Any]) -> "FieldView":
+        """A copy in which these fields, old or new, have these values."""
+        view = copy.copy(self)
+        view.sources = self.sources | {name: (name, False) for name in values if name not in self.sources}
+        view.json_texts = {name: it for name, it in self.json_texts.items() if name not in values}
+        view._values = {**self._values, **values}
+        return view
+
     def lookup(self, name: str) -> Any:
         """A field, a column, `field.key` inside JSON, or a key of `metadata`. None if it is absent."""
         return self.find(name)[1]
@@ -54,10 +63,12 @@ class FieldView:
     def find(self, name: str) -> tuple[bool, Any]:
         if name == "key":
             return True, self.sample.key
-        if field := self._field(name):
+        if field := self.field_name(name):
             return True, self.value(field)
         first, _, rest = name.partition(".")
-        field, path = (self._field(first), rest) if self._field(first) else (self._field("metadata"), name)
+        field, path = (
+            (self.field_name(first), rest) if self.field_name(first) else (self.field_name("metadata"), name)
+        )
         value = as_json(self.value(field)) if field else None
         for key in [path] if isinstance(value, dict) and path in value else path.split("."):
             if not isinstance(value, dict) or key not in value:
@@ -65,7 +76,8 @@ class FieldView:
             value = value[key]
         return True, value
 
-    def _field(self, name: str) -> str | None:
+    def field_name(self, name: str) -> str | None:
+        """The field that is called so, itself or in the source."""
         if name in self.sources:
             return name
         spelled = (field for field, (source, _) in self.sources.items() if source.lower() == name.lower())
