@@ -32,7 +32,8 @@ def record_size(
         for sample in (blank_sample(encoding, usual), blank_sample(encoding, sure, smallest, frames))
     )
     text = RecordSize.of(list(_text_bytes(found, encoding, encoders, text_encoding)))
-    least += text.least
+    usable = sum(not sample.problem for sample in found.samples)
+    least = 0 if encoding.geometry.no_upscale else (least + text.least) * usable // len(found.samples)
     paths = (cells.reference(sample.columns.get(name)) for sample in found.samples for name in layout.columns)
     if any(path and path.startswith(("http://", "https://")) for path in paths):
         least //= 2  # Many links may be dead.

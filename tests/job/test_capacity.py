@@ -67,6 +67,17 @@ def test_a_job_that_may_fit_or_is_allowed_to_try_starts(pixels, set_free, flag):
     assert "warning: the output needs" in pixels("in", "--resolution=256", flag)
 
 
+def test_pictures_that_will_be_left_out_are_no_reason_to_refuse(pixels, set_free):
+    rows = "".join(f"{'small' if n else 'large'}.png,{'cat' if n < 2 else 'dog'}\n" for n in range(8))
+    write({"rows.csv": f"image,label\n{rows}", "classes.txt": "cat\n"})
+    write({"small.png": png(0), "large.png": png(0, 256, 256)})
+    set_free(10**6)
+    assert "1 written" in pixels("rows.csv", "--resolution=256", "--no_upscale")
+    assert "2 written" in pixels(
+        "rows.csv", "--resolution=256", "--classes=classes.txt", "--max_loss=1", "--output=cats"
+    )
+
+
 def test_a_resumed_job_counts_only_what_remains(pixels, set_free):
     write({f"{n}.png": png(n) for n in range(8)}, "in")
     flags = ("--resolution=256", "--shard_size=2")

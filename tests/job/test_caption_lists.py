@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from making import ROOT, png, shard_bytes, write
+from model_files import load_case, publish
 from text_models import write_case
 
 import jaxenc
@@ -188,6 +189,10 @@ def test_cocos_captions_each_get_their_embedding_and_pooled_output(cli, tmp_path
     assert tfds.builder_from_directory("out").as_data_source(split="train")[0]["caption"] == b"a a cat"
     for format in ("hdf5", "npy", "parquet", "edm2"):
         cli("export", "--input=out", f"--output={format}", f"--format={format}")
+    vae = publish(load_case("diffusers_kl"), tmp_path / "vae")
+    cli("encode", *job, "--output=latents", f"--model={vae}", "--reuse=out")
+    refusal = cli("export", "--input=latents", "--output=records", "--format=maxdiffusion", exit=2).err
+    assert "holds one caption a record" in refusal
     cli("export", "--input=out", "--output=tars", "--format=webdataset", "--caption_list")
     with tarfile.open("tars/part-00000.tar") as archive:
         assert json.load(archive.extractfile("000000000.caption.json")) == list(alone)[:3]
