@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxenc.errors import UnitError
 from jaxenc.machine import host_memory
+from jaxenc.models import sharding
 from jaxenc.models.backend import compiler_options
 from jaxenc.models.encoders.protocol import Encoder, ItemType, Step
 from jaxenc.pipeline.batching import Result
@@ -18,18 +19,35 @@ from jaxenc.pipeline.chunks import StepKey
 from jaxenc.wording import counted
 
 
+def mesh_for(step: Step, devices: Sequence[Any]) -> Mesh:
+    """Where weights are sharded, a second axis runs along each group of one host's devices."""
+    if (group := sharding.group_size(step.params)) == 1:
+        return Mesh(np.array(devices), ["data"])
+    by_host = sorted(devices, key=lambda device: device.process_index)
+    return Mesh(np.array(by_host).reshape(-1, group), ["data", sharding.AXIS])
+
+
 def sharded_step(step: Step, mesh: Mesh) -> Any:
-    """Each device has all the weights, and its own items."""
-    specs: dict[str, Any] = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    """Each device has its own items, and all the weights but those that are `Sharded`."""
+    by_item = P(mesh.axis_names)
+    specs: dict[str, Any] = {
+        "in_specs": (sharding.partition_specs(step.params), by_item),
+        "out_specs": by_item,
+    }
     return jax.shard_map(step.function, mesh=mesh, check_vma=False, **specs)
 
 
 def compile_step(step: Step, item: ItemType, batch_size: int, devices: Sequence[Any]) -> Any:
     """Only shapes are needed, so the devices may be those of a slice that is merely described."""
-    mesh = Mesh(np.array(devices), ["data"])
-    everywhere, by_item = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
-    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), step.params)
-    items = jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype, sharding=by_item)
+    mesh = mesh_for(step, devices)
+
+    def outline(x: Any, spec: P) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    params = jax.tree.map(outline, step.params, sharding.partition_specs(step.params))
+    items = outline(
+        jax.ShapeDtypeStruct((batch_size * mesh.size, *item.shape), item.dtype), P(mesh.axis_names)
+    )
     options = compiler_options(devices[0], (batch_size, *item.shape))
     return jax.jit(sharded_step(step, mesh), compiler_options=options).lower(params, items).compile()
 
@@ -70,17 +88,18 @@ class Devices:
         encoder = self._encoders[key.encoder]
         devices = jax.devices() if self._pod else _local_devices(encoder, key.item)
         batch_size = batch_size_for(self._encoders, key, jax.local_devices()[0])
-        step, mesh = encoder.step(key.item, jax.default_backend()), Mesh(np.array(devices), ["data"])
-        remedy = memory_remedy(encoder, batch_size)
+        step = encoder.step(key.item, jax.default_backend())
+        mesh, remedy = mesh_for(step, devices), memory_remedy(encoder, batch_size)
         with _explaining_memory(remedy):
-            params = jax.tree.map(lambda leaf: self._place(leaf, mesh), step.params)
+            specs = sharding.partition_specs(step.params)
+            params = jax.tree.map(lambda leaf, spec: self._place(leaf, spec, mesh), step.params, specs)
             compiled = compile_step(step, key.item, batch_size, devices)
         return MeshStep(compiled, params, mesh, batch_size, remedy)
 
-    def _place(self, leaf: Any, mesh: Mesh) -> jax.Array:
+    def _place(self, leaf: Any, spec: P, mesh: Mesh) -> jax.Array:
         if (name := (id(leaf), mesh.size)) not in self._placed:
-            whole, everywhere = np.asarray(leaf), NamedSharding(mesh, P())
-            placed = jax.make_array_from_callback(whole.shape, everywhere, lambda index: whole[index])
+            whole, layout = np.asarray(leaf), NamedSharding(mesh, spec)
+            placed = jax.make_array_from_callback(whole.shape, layout, lambda index: whole[index])
             self._placed[name] = leaf, placed  # The leaf is kept, so that no other gets its id.
         return self._placed[name][1]
 
@@ -96,7 +115,7 @@ def _local_devices(encoder: Encoder, item: ItemType) -> list[Any]:
 class MeshStep:
     def __init__(self, compiled: Any, params: Any, mesh: Mesh, batch_size: int, remedy: str) -> None:
         self._compiled, self._params, self._remedy = compiled, params, remedy
-        self._by_item, self._whole_size = NamedSharding(mesh, P("data")), batch_size * mesh.size
+        self._by_item, self._whole_size = NamedSharding(mesh, P(mesh.axis_names)), batch_size * mesh.size
         self.size = batch_size * len(mesh.local_devices)
 
     def submit(self, batch: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxenc.errors import RequestError, describe
+from jaxenc.format.floats import StoreDtype
 from jaxenc.job.settings import Encoding
 from jaxenc.models import flat
 from jaxenc.models.encoders.protocol import CutSample, Encoder, ItemType, Picture
@@ -38,7 +39,7 @@ class CompileSettings:
     buckets: tuple[str, ...] = option((), "HxW,HxW,... or `auto`, as for encode.")
     no_upscale: bool = option(False, "As for encode. It adds smaller buckets to `auto`.")
     frames: int | None = option(None, "Compile for clips of this many frames, not for stills.")
-    store_dtype: Literal["float32", "float16"] | None = option(None, "As for encode.")
+    store_dtype: StoreDtype | None = option(None, "As for encode.")
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
     accelerator_type: str | None = option(None, "The slice as gcloud names it, such as v5litepod-16.")
     topology: str | None = option(None, "Instead of --accelerator_type: a shape, such as v5e:4x4.")
@@ -90,6 +91,10 @@ def compile_job(settings: CompileSettings, log: Callable[[str], None] = print) -
     accelerator_type, topology = settings.named_slice()
     devices = describe_slice(accelerator_type, topology)
     encoding, encoders = settings.encoding().load(log, text_weights=False)
+    # A host has four chips, but for a v5e or v6e slice of eight, which is one host.
+    is_one_host = len(devices) == 8 and topology.startswith(("v5e", "v6e"))
+    for encoder in encoders:
+        encoder.fit_to(devices if is_one_host else devices[:4])
     keys = [key for key in _steps(settings, encoding, encoders) if encoders[key.encoder].runs_on_device]
     if not keys:
         raise RequestError(

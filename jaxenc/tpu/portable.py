@@ -58,6 +58,11 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
             value if spec.field else shipped("join", value, f"join/{number}")
             for number, (value, spec) in enumerate(zip(given["join"], joins, strict=True))
         )
+    if text_weights := encoding.text.text_weights:
+        flags["text_weights"] = tuple(
+            value if is_downloaded(value) else shipped("text_weights", value, f"text_weights/{number}")
+            for number, value in enumerate(text_weights)
+        )
     if text_model := _text_model_files(encoding):
         path, parts = text_model
         flags["text_model"] = os.path.normpath(f"text_model/{path}")
@@ -71,7 +76,9 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
             checkpoint = _checkpoint_files(encoding)
             flags["model"] = next(iter(checkpoint))
             files |= checkpoint
-    downloads_text_model = encoding.text.text_model and not text_model
+    downloads_text_model = (encoding.text.text_model and not text_model) or any(
+        map(is_downloaded, text_weights)
+    )
     uses_hub = (
         downloads_model or downloads_text_model or re.search(r"hf://|HF_TOKEN", repr(list(given.values())))
     )

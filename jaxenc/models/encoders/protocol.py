@@ -83,6 +83,10 @@ class Encoder(Protocol):
     overflow_reason: str
     """Why a sample is skipped when its results aren't finite, with the remedy."""
 
+    def fit_to(self, devices: Sequence[Any]) -> None:
+        """Lays out the weights for a host with these devices. By default each device holds them all."""
+        return
+
     def step(self, item: ItemType, platform: str) -> Step:
         """`platform` is `cpu`, `gpu` or `tpu`."""
 

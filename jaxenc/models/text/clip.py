@@ -13,6 +13,7 @@ from jaxenc.models.loading.files import Folder
 from jaxenc.models.text.layers import (
     ACTIVATIONS,
     MASKED,
+    BiasedAttention,
     Embedding,
     Linear,
     SplitLayer,
@@ -23,7 +24,7 @@ from jaxenc.models.text.layers import (
 )
 from jaxenc.models.text.pipelines import Component, Pipeline
 from jaxenc.models.text.protocol import TextArchitecture
-from jaxenc.models.text.tokenizer import Json, Rules, TokenizerKind, added_token, saved_model
+from jaxenc.models.text.tokenizer import Json, Rules, TokenizerKind, added_token, read_bpe
 
 _WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 _START, _END = "<|startoftext|>", "<|endoftext|>"
@@ -78,14 +79,7 @@ class ClipArchitecture(TextArchitecture):
 
 
 def _tokenizer_rules(folder: Folder, saved: Json, config: Json) -> Rules:
-    if saved:
-        vocabulary, merges = saved_model(folder, saved, "BPE")["vocab"], saved["model"]["merges"]
-    elif "vocab.json" in folder.entries():
-        vocabulary = folder.read_json("vocab.json")
-        lines = folder.fetch("merges.txt").read_text(encoding="utf-8").split("\n")
-        merges = [line for line in lines if line and not line.startswith("#version")]
-    else:
-        raise RequestError(f"{folder.label}: no tokenizer.json, nor vocab.json with merges.txt.")
+    model = read_bpe(folder, saved)
     spaces = {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "}
     words = {"type": "Split", "pattern": {"Regex": _WORDS}, "behavior": "Removed", "invert": True}
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -93,15 +87,13 @@ def _tokenizer_rules(folder: Folder, saved: Json, config: Json) -> Rules:
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, spaces, {"type": "Lowercase"}]},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, as_bytes]},
         "model": {
-            "type": "BPE",
-            "vocab": dict(sorted(vocabulary.items(), key=lambda item: item[1])),
-            "merges": [merge.split(" ") if isinstance(merge, str) else merge for merge in merges],
+            **model,
             "unk_token": added_token(config["unk_token"])["content"],
             "continuing_subword_prefix": "",
             "end_of_word_suffix": "</w>",
         },
     }
-    return Rules(steps, dict(vocabulary), [])
+    return Rules(steps, dict(model["vocab"]), [])
 
 
 class LayerNorm(nnx.Module):
@@ -162,7 +154,7 @@ class Layer(nnx.Module):
             x = x + attention.out_proj(mixed)
             return x + self.mlp(self.layer_norm2(x))
 
-        return tokens.apply(SplitLayer(project, self.heads, bias, finish), x)
+        return tokens.apply(SplitLayer(project, BiasedAttention(self.heads, bias, tokens.dtype), finish), x)
 
 
 class ClipNetwork(nnx.Module):

@@ -3,7 +3,7 @@
 import dataclasses
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxenc.errors import RequestError
@@ -21,6 +21,7 @@ from jaxenc.models.text.protocol import TextArchitecture
 from jaxenc.models.text.table import ARCHITECTURES
 
 _CLASS_NAME = re.compile(r"\b(\w+?)(Model|EncoderModel|ForConditionalGeneration)\b")
+_TOKENIZER_CLASS = re.compile(r"\b(?!Auto)\w+Tokenizer")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer_config.json")
 # As transformers chooses, and then its variants: full precision first, and safetensors before pickles.
 _USUAL_WEIGHTS = [
@@ -35,7 +36,12 @@ _USUAL_WEIGHTS = [
         "pytorch_model{}.bin.index.json",
     )
 ]
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# What scaled float8, bitsandbytes, GPTQ, AWQ and quanto store beside a weight, or in its place.
+_QUANTIZED = re.compile(
+    r"(^|\.)(scaled_fp8|comfy_quant|scale_weight|weight_scale(_inv)?|absmax|SCB|qweight|weight_packed|_scale)$"
+)
+UNQUANTIZED = "Use the original weights, in bfloat16, float16 or float32"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,38 +50,47 @@ class ComponentFiles:
     config: dict[str, Any]
     folder: Folder
     tokenizer: Folder
-    named_weights: str | None = None
-    """The file in `folder`, if the user named one."""
+    named_weights: tuple[Folder, str] | None = None
+    """A folder and a file in it, if the user named one."""
+    tokenizer_class: str | None = None
+    """As the pipeline names it."""
+
+    @property
+    def weights_folder(self) -> Folder:
+        return self.named_weights[0] if self.named_weights else self.folder
 
     def architecture(self) -> TextArchitecture:
         with errors_naming((self.folder / "config.json").label):
             try:
                 return ARCHITECTURES[self.component.architecture].from_json(self.config, self.component)
-            except AttributeError as error:
+            except (AttributeError, TypeError, ValueError) as error:
                 raise RequestError(f"a setting has the wrong type ({error}).") from error
 
     def weights(self, is_unused: Callable[[str], bool]) -> list[str]:
-        """The files in `folder` with the weights. Shards that hold only unused ones are left out."""
-        entries = self.folder.entries()
-        name = self.named_weights or next((name for name in _USUAL_WEIGHTS if name in entries), None)
+        """The files in `weights_folder` with the weights. Shards that hold only unused ones are left out."""
+        folder = self.weights_folder
+        entries = folder.entries()
+        usual = (name for name in _USUAL_WEIGHTS if name in entries)
+        name = self.named_weights[1] if self.named_weights else next(usual, None)
         if name is None:
             found = [entry for entry in entries if entry.endswith(_WEIGHTS_SUFFIXES)]
             if len(found) != 1 or re.search(r"-\d+-of-\d+", found[0]):
                 raise RequestError(
-                    f"{self.folder.label}: no model.safetensors or pytorch_model.bin, and no index of their "
+                    f"{folder.label}: no model.safetensors or pytorch_model.bin, and no index of their "
                     f"shards. It holds {first_few(entries)}."
                 )
             name = found[0]
+        if name.lower().endswith(".gguf"):
+            raise RequestError(f"{(folder / name).label}: GGUF files are not supported. {UNQUANTIZED}.")
         if not name.endswith(".json"):
             return [name]
-        shards = self.folder.read_json(name).get("weight_map")
+        shards = folder.read_json(name).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-            raise RequestError(f"{(self.folder / name).label}: this index has no valid weight_map.")
+            raise RequestError(f"{(folder / name).label}: this index has no valid weight_map.")
+        refuse_quantized(shards, folder.label)
         needed = sorted({shard for weight, shard in shards.items() if not is_unused(weight)})
         if missing := [shard for shard in needed if shard not in entries]:
-            raise RequestError(
-                f"{self.folder.label}: {name} lists {first_few(missing)}, which it doesn't hold."
-            )
+            raise RequestError(f"{folder.label}: {name} lists {first_few(missing)}, which it doesn't hold.")
         return needed
 
 
@@ -86,8 +101,42 @@ class ModelFiles:
     components: list[ComponentFiles]
 
 
-def find_text_model(files: Files, path: str) -> ModelFiles:
-    """`path` is a pipeline's folder or an encoder's, or a file in one."""
+def refuse_quantized(names: Iterable[str], label: str) -> None:
+    if name := next(filter(_QUANTIZED.search, names), None):
+        raise RequestError(
+            f"{label}: it holds {name}, and quantized weights are not supported. {UNQUANTIZED}."
+        )
+
+
+def find_text_model(files: Files, path: str, weights: Sequence[tuple[Files, str]] = ()) -> ModelFiles:
+    """`path` is a pipeline's folder or an encoder's, or a file in one. `weights` replace their own."""
+    found = _find(files, path)
+    if not weights:
+        for each in found.components:
+            configs = (each.config, each.config.get("text_config"))
+            stated = (config.get("quantization_config") for config in configs if isinstance(config, dict))
+            if quantization := next(filter(None, stated), None):
+                method = isinstance(quantization, dict) and quantization.get("quant_method")
+                raise RequestError(
+                    f"{each.folder.label}: quantized weights ({method or 'by its quantization_config'}) are "
+                    f"not supported. {UNQUANTIZED}; --text_weights takes them as one file."
+                )
+        return found
+    if len(weights) != len(found.components):
+        raise RequestError(
+            f"--text_weights: give one file for each encoder of {found.root.label}, in order: "
+            f"{', '.join(each.component.architecture for each in found.components)}."
+        )
+    components = []
+    for each, (tree, file) in zip(found.components, weights, strict=True):
+        folder, name = Folder(tree, posixpath.dirname(file)), posixpath.basename(file)
+        if name not in folder.entries():
+            raise RequestError(f"--text_weights: {tree.label(file)} is not a file.")
+        components.append(dataclasses.replace(each, named_weights=(folder, name)))
+    return dataclasses.replace(found, components=components)
+
+
+def _find(files: Files, path: str) -> ModelFiles:
     root, named = Folder(files, path), None
     if path and not root.entries():
         root, named = Folder(files, posixpath.dirname(path)), posixpath.basename(path)
@@ -104,13 +153,15 @@ def find_text_model(files: Files, path: str) -> ModelFiles:
         return _pipeline(root)
     if "config.json" not in root.entries():
         raise RequestError(
-            f"{root.label}: there is no config.json of a {' or '.join(ARCHITECTURES)} text encoder here, and "
-            "no model_index.json of a diffusers pipeline."
+            f"{root.label}: there is no config.json of a text encoder here, and no model_index.json of a "
+            "diffusers pipeline. Give weights without a config as --text_weights, and their pipeline as "
+            "--text_model."
         )
     architecture, config = _encoder_config(root)
     pipeline = ARCHITECTURES[architecture].bare
     (component,) = pipeline.components
-    return ModelFiles(root, pipeline, [ComponentFiles(component, config, root, _tokenizer(root), named)])
+    found = ComponentFiles(component, config, root, _tokenizer(root), (root, named) if named else None)
+    return ModelFiles(root, pipeline, [found])
 
 
 def _pipeline(root: Folder) -> ModelFiles:
@@ -132,9 +183,17 @@ def _pipeline(root: Folder) -> ModelFiles:
         architecture, config = _encoder_config(folder)
         if architecture != component.architecture:
             raise RequestError(
-                f"{folder.label}: this is {architecture}, and {class_name} needs {component.architecture}."
+                f"{folder.label}: {class_name} needs a {component.architecture}, not a {architecture}."
             )
-        found.append(ComponentFiles(component, config, folder, root / f"tokenizer{component.suffix}"))
+        tokenizer = f"tokenizer{component.suffix}"
+        named_class = _TOKENIZER_CLASS.search(str(index.get(tokenizer)))
+        found.append(
+            ComponentFiles(component, config, folder, root / tokenizer, None, named_class and named_class[0])
+        )
+    if layers := index.get(pipeline.layers_setting or ""):
+        if not isinstance(layers, list) or not all(isinstance(layer, int) for layer in layers):
+            raise RequestError(f"{root.label}: {pipeline.layers_setting} should be a list of numbers.")
+        pipeline = dataclasses.replace(pipeline, layers=tuple(layers))
     return ModelFiles(root, _settled(root, pipeline), found)
 
 
@@ -165,8 +224,6 @@ def _encoder_config(folder: Folder) -> tuple[str, dict[str, Any]]:
             f"{folder.label}: its model type is {model_type}. The supported text encoders are "
             f"{', '.join(known)}."
         )
-    if "quantization_config" in config:
-        raise RequestError(f"{folder.label}: quantized weights are not supported. Use the original model.")
     return known[model_type], config | {"model_type": model_type}
 
 

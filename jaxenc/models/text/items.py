@@ -18,6 +18,8 @@ from jaxenc.models.encoders.protocol import Task
 from jaxenc.models.text.pipelines import Cleaning
 from jaxenc.models.text.tokenizer import TextTokenizer
 
+KEPT_PADDING = -1
+"""In an item: padding that no token attends to, but whose states are stored."""
 _SHORTEST_ITEM = 32
 _WHITE_SPACE = re.compile(r"[^\S\x1c-\x1f]+")  # Unicode's, which lacks four of Python's.
 
@@ -39,8 +41,8 @@ class CaptionTask:
     inputs: tuple[EncoderInput, ...]
     drops_padding: bool
     """If so there is one input, and an item is only as long as its caption needs."""
+    kept_padding: int
     length_ratio: int
-    """Of each length that such an item may have to the one before."""
     dtype: str
     embedding_shape: tuple[int, int]
     """At most."""
@@ -55,9 +57,11 @@ class CaptionTask:
         rows, width = self.embedding_shape
         lengths = [each.length for each in self.inputs]
         if self.drops_padding:
-            rows = len(encoded[0][0])
-            lengths = [next(length for length in self.item_lengths() if length >= rows)]
+            rows = min(len(encoded[0][0]) + self.kept_padding, lengths[0])
+            lengths = [item_length(rows, lengths[0], self.length_ratio)]
         item, start = np.zeros(sum(lengths), np.int32), 0
+        if self.kept_padding:
+            item[:rows] = KEPT_PADDING
         for each, (ids, _), length in zip(self.inputs, encoded, lengths, strict=True):
             if max(ids) >= each.vocab_size:
                 raise SampleError(
@@ -73,14 +77,6 @@ class CaptionTask:
             outputs.append((f"{self.field}_pooled", pooled))
         return Task([item], tuple(outputs))
 
-    def item_lengths(self) -> list[int]:
-        """Each is compiled when it first occurs."""
-        longest = sum(each.length for each in self.inputs)
-        if not self.drops_padding:
-            return [longest]
-        powers = (_SHORTEST_ITEM * self.length_ratio**power for power in range(longest.bit_length()))
-        return [*(length for length in powers if 4 * length <= 3 * longest), longest]
-
     def _truncation_notes(self, cut: list[EncoderInput]) -> list[Note]:
         if not cut:
             return []
@@ -91,6 +87,12 @@ class CaptionTask:
             message = f"the {self.field} was too long for {cut[-1].name}"
             notes.append(Note(f"truncated_for_{cut[-1].name.lower()}", message, is_warning=False))
         return notes
+
+
+def item_length(tokens: int, longest: int, ratio: int) -> int:
+    """One of a few lengths, each `ratio` times the one before. Each is compiled when it first occurs."""
+    powers = (_SHORTEST_ITEM * ratio**power for power in range(longest.bit_length()))
+    return next((length for length in powers if tokens <= length and 4 * length <= 3 * longest), longest)
 
 
 def clean(text: str, cleaning: Cleaning) -> str:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxenc.models import fused_attention
+from jaxenc.models import fused_attention, sharding
 from jaxenc.models.precision import passes_for, weighted
 
 _TANH_GELU = functools.partial(jax.nn.gelu, approximate=True)
@@ -63,6 +63,15 @@ class Embedding(nnx.Module):
         return jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(jnp.float32)
 
 
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.weight = parameter(width)
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt((x * x).mean(axis=0, keepdims=True) + self.epsilon) * self.weight[:, None]
+
+
 def with_matrices_as(module: Layer, dtype: DTypeLike) -> Layer:
     """`module` with the weights of its `Linear` layers in `dtype`."""
 
@@ -83,12 +92,16 @@ class Stack(nnx.Module, Generic[Layer]):
     def __init__(self, layer: Layer, count: int) -> None:
         self.each = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), layer)
 
+    def at(self, index: jax.Array, dtype: DTypeLike) -> Layer:
+        """Narrow weights are widened, and sharded ones gathered, one layer at a time."""
+        layer = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, 0, False), self.each)
+        return with_matrices_as(sharding.gathered(layer), dtype)
+
     def __call__(self, x: jax.Array, start: int, stop: int, tokens: "Tokens", *args: Any) -> jax.Array:
-        """Applies layers `start` to `stop - 1`. Narrow weights are widened one layer at a time."""
+        """Applies layers `start` to `stop - 1`."""
 
         def apply(x: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
-            layer = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, 0, False), self.each)
-            return with_matrices_as(layer, tokens.dtype)(x, tokens, *args), None
+            return self.at(index, tokens.dtype)(x, tokens, *args), None
 
         return jax.lax.scan(apply, x, jnp.arange(start, stop))[0]
 
@@ -98,11 +111,33 @@ class SplitLayer(NamedTuple):
 
     project: Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
     """States -> queries, keys and values."""
+    attend: Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+    """One caption's queries, keys and values `[channels, length]`, and its mask -> attended values."""
+    finish: Callable[[jax.Array, jax.Array], jax.Array]
+    """States and attended values -> the layer's result."""
+
+
+class BiasedAttention(NamedTuple):
     heads: int
     bias: jax.Array
     """`[heads or 1, key, query]`, added to the scores."""
-    finish: Callable[[jax.Array, jax.Array], jax.Array]
-    """States and attended values -> the layer's result."""
+    dtype: DTypeLike
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+        q, k, v = (x.reshape(self.heads, -1, len(visible)).astype(self.dtype) for x in (q, k, v))
+        einsum = functools.partial(jnp.einsum, precision=passes_for(v), preferred_element_type=jnp.float32)
+        scores = einsum("hck,hcq->hkq", k, q)
+        scores = jnp.where(visible[None, :, None], scores + self.bias, MASKED)
+        weights = jnp.exp(scores - scores.max(axis=1, keepdims=True))
+        mixed = einsum("hck,hkq->hcq", v, weights.astype(v.dtype))
+        return (mixed / weights.sum(axis=1, keepdims=True)).reshape(-1, len(visible))
+
+    def fused(self, projected: tuple[jax.Array, ...], visible: jax.Array) -> jax.Array | None:
+        """For a whole batch, if cuDNN can."""
+        q, k, v = (y.T.reshape(*visible.shape, self.heads, -1).astype(self.dtype) for y in projected)
+        lengths = jnp.maximum(visible.sum(axis=1, dtype=jnp.int32), 1)
+        mixed = fused_attention.attend(q, k, v, scale=1.0, bias=self.bias.mT[None], lengths=lengths)
+        return None if mixed is None else mixed.reshape(visible.size, -1).T.astype(jnp.float32)
 
 
 class Tokens:
@@ -123,30 +158,12 @@ class Tokens:
         return function(x)
 
     def apply(self, layer: SplitLayer, x: jax.Array) -> jax.Array:
-        projected = layer.project(x)
-        if (mixed := self._attend_fused(layer, projected)) is None:
-            attend: Callable[..., jax.Array] = functools.partial(self._attend, layer)
-            by_caption = (y.reshape(-1, *self.visible.shape) for y in projected)
+        projected, attend = layer.project(x), layer.attend
+        mixed = attend.fused(projected, self.visible) if isinstance(attend, BiasedAttention) else None
+        if mixed is None:
+            by_caption = [y.reshape(-1, *self.visible.shape) for y in projected]
             mixed = jax.vmap(attend, (1, 1, 1, 0), 1)(*by_caption, self.visible)
         return layer.finish(x, mixed.reshape(len(mixed), -1))
-
-    def _attend_fused(self, layer: SplitLayer, projected: tuple[jax.Array, ...]) -> jax.Array | None:
-        q, k, v = (y.T.reshape(*self.visible.shape, layer.heads, -1).astype(self.dtype) for y in projected)
-        lengths = jnp.maximum(self.visible.sum(axis=1, dtype=jnp.int32), 1)
-        mixed = fused_attention.attend(q, k, v, scale=1.0, bias=layer.bias.mT[None], lengths=lengths)
-        return None if mixed is None else mixed.reshape(self.visible.size, -1).T.astype(jnp.float32)
-
-    def _attend(
-        self, layer: SplitLayer, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
-    ) -> jax.Array:
-        """Within one caption. The arrays are `[channels, length]`."""
-        q, k, v = (x.reshape(layer.heads, -1, len(visible)).astype(self.dtype) for x in (q, k, v))
-        einsum = functools.partial(jnp.einsum, precision=passes_for(v), preferred_element_type=jnp.float32)
-        scores = einsum("hck,hcq->hkq", k, q)
-        scores = jnp.where(visible[None, :, None], scores + layer.bias, MASKED)
-        weights = jnp.exp(scores - scores.max(axis=1, keepdims=True))
-        mixed = einsum("hck,hkq->hcq", v, weights.astype(v.dtype))
-        return (mixed / weights.sum(axis=1, keepdims=True)).reshape(-1, len(visible))
 
 
 class PackedTokens(Tokens):
@@ -156,23 +173,25 @@ class PackedTokens(Tokens):
     doesn't depend on the batch around it.
     """
 
-    def __init__(self, visible: jax.Array, dtype: DTypeLike, width: int) -> None:
+    def __init__(self, visible: jax.Array, kept: jax.Array, dtype: DTypeLike, width: int) -> None:
+        """`kept` tokens are computed: the visible ones, and any padding whose states are stored."""
         super().__init__(visible, dtype)
+        self._kept = kept
         # A wide model's weights don't stay in the cache, and are read from memory for each block.
         self._block = 64 if width <= 1024 else 256
         self._size = -(-visible.size // self._block) * self._block
-        self._count = visible.sum()
-        self._starts = visible.sum(axis=1).cumsum() - visible.sum(axis=1)
+        self._count = kept.sum()
+        self._starts = kept.sum(axis=1).cumsum() - kept.sum(axis=1)
         self._places = self._starts[:, None] + jnp.arange(visible.shape[1])[None]
 
     def flatten(self, x: jax.Array) -> jax.Array:
-        places = jnp.where(self.visible, self._places, self._size)
+        places = jnp.where(self._kept, self._places, self._size)
         rows = jnp.zeros((self._size, x.shape[-1])).at[places].set(x, mode="drop")
         return rows.reshape(-1, self._block, x.shape[-1]).mT
 
     def unflatten(self, x: jax.Array) -> jax.Array:
         rows = jnp.take(x.mT.reshape(self._size, -1), self._places, axis=0, mode="clip")
-        return jnp.where(self.visible[..., None], rows, 0)
+        return jnp.where(self._kept[..., None], rows, 0)
 
     def map(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         return jax.vmap(function)(x)
@@ -186,18 +205,18 @@ class PackedTokens(Tokens):
 
         def attend(index: Any, mixed: jax.Array) -> jax.Array:
             # A caption's rows reach into the next captions, whose results then overwrite its own there.
-            start, visible = self._starts[index], self.visible[index]
-            rows = jnp.where(visible[:, None], _rows(projected, start, len(visible)), 0)
-            q, k, v = jnp.split(rows.T, 3)
-            return _with_rows(mixed, self._attend(layer, q, k, v, visible).T, start)
+            start, kept = self._starts[index], self._kept[index]
+            rows = jnp.where(kept[:, None], _rows(projected, start, len(kept)), 0)
+            q, k, v = jnp.split(rows.T, [inner, inner + keys])
+            return _with_rows(mixed, layer.attend(q, k, v, self.visible[index]).T, start)
 
         def finish(index: Any, x: jax.Array) -> jax.Array:
             result = layer.finish(x[index], _rows(mixed, index * self._block, self._block).T)
             return _with_rows(x, result[None], index)
 
-        inner = len(jax.eval_shape(layer.project, x[0])[0])
+        inner, keys, values = map(len, jax.eval_shape(layer.project, x[0]))
         blocks, captions = -(-self._count // self._block), (self._starts < self._count).sum()
-        projected = jax.lax.fori_loop(0, blocks, project, jnp.zeros((self._size, 3 * inner)))
+        projected = jax.lax.fori_loop(0, blocks, project, jnp.zeros((self._size, inner + keys + values)))
         mixed = jax.lax.fori_loop(0, captions, attend, jnp.zeros((self._size, inner)))
         return jax.lax.fori_loop(0, blocks, finish, x)
 

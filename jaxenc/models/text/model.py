@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxenc.errors import RequestError
 from jaxenc.models.text.files import ComponentFiles, ModelFiles
+from jaxenc.models.text.items import CaptionTask, EncoderInput
 from jaxenc.models.text.layers import PackedTokens, Tokens
 from jaxenc.models.text.pipelines import Pipeline
 from jaxenc.models.text.protocol import TextArchitecture, TextNetwork
@@ -45,9 +47,56 @@ class TextModel:
     padded_length: int
     """The tokens that the denoiser takes. Those that aren't stored are zeros."""
 
+    default_dtype = "float16"
+
     @property
     def drops_padding(self) -> bool:
         return self.pipeline.padding != "attended"
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a CPU runs it on `PackedTokens`."""
+        return self.drops_padding
+
+    @property
+    def parts(self) -> list[tuple[ComponentFiles, TextArchitecture]]:
+        return [(each.files, each.architecture) for each in self.components]
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one of its encoders takes."""
+        return max(each.length for each in self.components)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "text_length": [each.length for each in self.components] + [self.padded_length],
+            "text_layer": [[each.depth, each.normed] for each in self.components],
+        }
+
+    def hashed(self, digests: list[str]) -> list[Any]:
+        """The weights' digests, the tokenizers and the pipeline's rules. Datasets store their hash."""
+        described = []
+        for each, digest in zip(self.components, digests, strict=True):
+            tokenizer = each.tokenizer
+            special_ids = [*tokenizer.start_ids, tokenizer.end_id, tokenizer.pad_id]
+            described.append([digest, each.masked, tokenizer.definition, special_ids])
+        return [self.pipeline.name, self.width, described]
+
+    def task(self, field: str, dtype: str, length_ratio: int) -> CaptionTask:
+        return CaptionTask(
+            field=field,
+            cleaning=self.pipeline.cleaning,
+            inputs=tuple(
+                EncoderInput(each.name, each.tokenizer, each.length, each.architecture.vocab_size)
+                for each in self.components
+            ),
+            drops_padding=self.drops_padding,
+            kept_padding=self.pipeline.kept_padding,
+            length_ratio=length_ratio,
+            dtype=dtype,
+            embedding_shape=(self.stored_length, self.width),
+            pooled_width=sum(each.pooled_width for each in self.components),
+        )
 
     def embed(
         self, networks: Sequence[TextNetwork], items: jax.Array, dtype: DTypeLike, *, packed: bool
@@ -60,15 +109,15 @@ class TextModel:
             start += component.length
             ids = jnp.where(shifted > 0, shifted - 1, component.tokenizer.pad_id)
             visible = shifted > 0 if component.masked else jnp.ones(ids.shape, bool)
-            tokens = Tokens(visible, dtype)
-            if packed and self.drops_padding:
-                tokens = PackedTokens(visible, dtype, component.architecture.width)
+            tokens, kept = Tokens(visible, dtype), shifted != 0
+            if packed:
+                tokens = PackedTokens(visible, kept, dtype, component.architecture.width)
             depth = component.architecture.layers if component.depth is None else component.depth
             states, summary = network(ids, tokens, depth, normed=component.normed)
             if summary is not None and component.pooled_width:
                 pooled.append(summary)
             if component.depth is not None:
-                states = jnp.where(visible[..., None], states, 0) if self.drops_padding else states
+                states = jnp.where(kept[..., None], states, 0) if self.drops_padding else states
                 by_architecture.setdefault(component.name, []).append(states)
         joined = [jnp.concatenate(states, axis=-1) for states in by_architecture.values()]
         widened = [jnp.pad(x, ((0, 0), (0, 0), (0, self.width - x.shape[-1]))) for x in joined]
@@ -125,11 +174,8 @@ def _configured(pipeline: Pipeline, files: ComponentFiles, settings: TextSetting
     moved = next(other.architecture for other in pipeline.components if other.layer is not None)
     if settings.text_layer is not None and component.architecture == moved:
         layer, normed = settings.text_layer, normed and not pipeline.is_bare
-    if layer is not None and not -layers - 1 <= layer <= layers:
-        raise RequestError(
-            f"--text_layer={layer}: {files.folder.label} has hidden states 0 to {layers}, or "
-            f"{-layers - 1} to -1 from the end."
-        )
+    label = files.folder.label
+    depth = None if layer is None else hidden_depth(layer, layers, f"--text_layer={layer}", label)
     # Of the pipelines that attend to padding, only SD 1.x and 2.x heed this setting.
     asks_for_mask = len(pipeline.components) == 1 and bool(files.config.get("use_attention_mask"))
     return ConfiguredComponent(
@@ -138,8 +184,17 @@ def _configured(pipeline: Pipeline, files: ComponentFiles, settings: TextSetting
         architecture=architecture,
         tokenizer=tokenizer,
         length=length,
-        depth=None if layer is None else layer % (layers + 1),
+        depth=depth,
         normed=normed,
         masked=pipeline.padding != "attended" or asks_for_mask,
         pooled_width=architecture.pooled_width if component.pooled else 0,
     )
+
+
+def hidden_depth(layer: int, layers: int, request: str, label: str) -> int:
+    """The layers before transformers' `hidden_states[layer]`."""
+    if not -layers - 1 <= layer <= layers:
+        raise RequestError(
+            f"{request}: {label} has hidden states 0 to {layers}, or {-layers - 1} to -1 from the end."
+        )
+    return layer % (layers + 1)

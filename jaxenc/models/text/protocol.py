@@ -13,16 +13,22 @@ from jaxenc.models.text.pipelines import Component, Pipeline
 from jaxenc.models.text.tokenizer import TokenizerKind
 
 
-class TextNetwork(Protocol):
+class StoredNetwork(Protocol):
     """An `nnx.Module`. Its weights' names go into the model's hash, so they must never change."""
 
-    unused_weights: ClassVar[tuple[str, ...]]
-    """The beginnings of names that a checkpoint may hold besides ours."""
     float32_weights: ClassVar[tuple[str, ...]]
     """Parts of the names of matrices that are small and are added, not multiplied. They stay float32."""
 
+    @property
+    def unused_weights(self) -> tuple[str, ...]:
+        """The beginnings of names that a checkpoint may hold besides ours."""
+
     def stored_names(self, name: str) -> list[str]:
         """The names that a weight may have in a checkpoint, the usual one first."""
+
+
+class TextNetwork(StoredNetwork, Protocol):
+    """What `TextModel` runs."""
 
     def __call__(
         self, ids: jax.Array, tokens: Tokens, depth: int, *, normed: bool
@@ -66,7 +72,7 @@ class TextArchitecture(abc.ABC):
     def tokenizer_kind(self, pipeline: Pipeline) -> TokenizerKind: ...
 
     @abc.abstractmethod
-    def network(self) -> TextNetwork:
+    def network(self) -> StoredNetwork:
         """With shapes in place of weights."""
 
     @property

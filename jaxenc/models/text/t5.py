@@ -16,8 +16,19 @@ import numpy as np
 from flax import nnx
 
 from jaxenc.errors import RequestError, describe
+from jaxenc.models.loading.checkpoints.names import Naming
 from jaxenc.models.loading.files import Folder, errors_naming
-from jaxenc.models.text.layers import ACTIVATIONS, Embedding, Linear, SplitLayer, Stack, Tokens, parameter
+from jaxenc.models.text.layers import (
+    ACTIVATIONS,
+    BiasedAttention,
+    Embedding,
+    Linear,
+    RMSNorm,
+    SplitLayer,
+    Stack,
+    Tokens,
+    parameter,
+)
 from jaxenc.models.text.pipelines import Component, Pipeline
 from jaxenc.models.text.protocol import TextArchitecture
 from jaxenc.models.text.tokenizer import Json, Rules, TokenizerKind, saved_model
@@ -123,15 +134,6 @@ def _read_sentencepiece(path: Path) -> tuple[Json, str, list[str]]:
 TOKENIZER = TokenizerKind({"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, _tokenizer_rules)
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, config: T5Architecture) -> None:
-        self.weight = parameter(config.width)
-        self.epsilon = config.epsilon
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt((x * x).mean(axis=0, keepdims=True) + self.epsilon) * self.weight[:, None]
-
-
 class PositionBias(nnx.Module):
     """A score for each head and each bucket of distances. Near ones have a bucket each, far ones share."""
 
@@ -171,7 +173,7 @@ class Attention(nnx.Module):
 
 class AttentionLayer(nnx.Module):
     def __init__(self, config: T5Architecture) -> None:
-        self.layer_norm = RMSNorm(config)
+        self.layer_norm = RMSNorm(config.width, config.epsilon)
         self.SelfAttention = Attention(config)
 
 
@@ -192,7 +194,7 @@ class FeedForward(nnx.Module):
 
 class FeedForwardLayer(nnx.Module):
     def __init__(self, config: T5Architecture) -> None:
-        self.layer_norm = RMSNorm(config)
+        self.layer_norm = RMSNorm(config.width, config.epsilon)
         self.DenseReluDense = FeedForward(config)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -216,7 +218,24 @@ class Block(nnx.Module):
         def finish(x: jax.Array, mixed: jax.Array) -> jax.Array:
             return feed_forward(x + attention.o(mixed))
 
-        return tokens.apply(SplitLayer(project, self.heads, bias, finish), x)
+        return tokens.apply(SplitLayer(project, BiasedAttention(self.heads, bias, tokens.dtype), finish), x)
+
+
+_WAN_NAMES = Naming(
+    "Wan's own checkpoint",
+    (
+        ("^token_embedding.", "^embed_tokens."),
+        ("^norm.", "^final_layer_norm."),
+        ("^blocks.", "^block."),
+        (".norm1.", ".layer.0.layer_norm."),
+        (".norm2.", ".layer.1.layer_norm."),
+        (".attn.", ".layer.0.SelfAttention."),
+        (".pos_embedding.embedding.", ".layer.0.SelfAttention.relative_attention_bias."),
+        (".ffn.gate.0.", ".layer.1.DenseReluDense.wi_0."),
+        (".ffn.fc1.", ".layer.1.DenseReluDense.wi_1."),
+        (".ffn.fc2.", ".layer.1.DenseReluDense.wo."),
+    ),
+)
 
 
 class T5Network(nnx.Module):
@@ -228,12 +247,13 @@ class T5Network(nnx.Module):
         self.embed_tokens = Embedding(config.vocab_size, config.width)
         self.position_bias = None if config.bias_in_each_layer else PositionBias(config)
         self.block = Stack(Block(config), config.layers)
-        self.final_layer_norm = RMSNorm(config)
+        self.final_layer_norm = RMSNorm(config.width, config.epsilon)
 
     def stored_names(self, name: str) -> list[str]:
         if name == "position_bias.weight":
             return ["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]
-        return ["shared.weight", f"encoder.{name}"] if name == "embed_tokens.weight" else [f"encoder.{name}"]
+        shared = ["shared.weight"] if name == "embed_tokens.weight" else []
+        return [*shared, f"encoder.{name}", _WAN_NAMES.to_theirs(name)]
 
     def __call__(self, ids: jax.Array, tokens: Tokens, depth: int, *, normed: bool) -> tuple[jax.Array, None]:
         """As in transformers, the last layer's states are always normed, and no others are."""

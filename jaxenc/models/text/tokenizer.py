@@ -3,10 +3,11 @@
 As in transformers, the files give the vocabulary and the special tokens, and the encoder gives the rules.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError, describe
@@ -53,7 +54,7 @@ class TextTokenizer:
         """At most `length` ids with the start and end tokens, and whether the text was cut to fit."""
         if self.definition is None:
             return byt5.cut_ids(text, length)
-        tokenizer = _compiled(self.definition)
+        tokenizer = compiled(self.definition)
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         if found := [(token, whole) for number, token, whole in self.expansions if number in ids]:
             for token, whole in found:
@@ -64,7 +65,7 @@ class TextTokenizer:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(definition: str) -> Any:
+def compiled(definition: str) -> Any:
     try:
         import tokenizers
     except ImportError:
@@ -90,18 +91,48 @@ def load_text_tokenizer(
         return TextTokenizer(
             definition=None, start_ids=(), end_id=byt5.END, pad_id=byt5.PAD, size=byt5.FIRST_EXTRA
         )
-    try:
-        tokenizer = _from_files(folder, kind, config, textual_inversion)
+    with errors_of_tokenizer(folder):
+        saved = folder.read_json("tokenizer.json", optional=True)
+        definition = read_definition(folder, kind, config, saved)
+
+        def id_of(role: str) -> int:
+            return definition.added[added_token(definition.config[f"{role}_token"])["content"]]
+
+        tokenizer = TextTokenizer(
+            definition=definition.text,
+            start_ids=(id_of("bos"),) if "bos" in kind.special_tokens else (),
+            end_id=id_of("eos"),
+            pad_id=id_of("pad"),
+            size=definition.size,
+            max_length=definition.config.get("model_max_length"),
+            expansions=_expansions(definition.added) if textual_inversion else (),
+        )
         tokenizer.encode("", 2)
+    return tokenizer
+
+
+@contextlib.contextmanager
+def errors_of_tokenizer(folder: Folder) -> Iterator[None]:
+    try:
+        yield
     except RequestError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exceptions.
         raise RequestError(f"{folder.label}: the tokenizer can't be read ({describe(error)}).") from error
-    return tokenizer
 
 
-def _from_files(folder: Folder, kind: TokenizerKind, config: Json, textual_inversion: bool) -> TextTokenizer:
-    saved = folder.read_json("tokenizer.json", optional=True)
+class Definition(NamedTuple):
+    text: str
+    """In the format of `tokenizer.json`."""
+    added: dict[str, int]
+    """The ids of the added tokens, which include the special ones."""
+    size: int
+    config: Json
+    """With what the other files and the defaults add to it."""
+
+
+def read_definition(folder: Folder, kind: TokenizerKind, config: Json, saved: Json) -> Definition:
+    """`saved` is the folder's `tokenizer.json`, or empty."""
     if "added_tokens_decoder" in config:
         added = {int(number): token for number, token in config["added_tokens_decoder"].items()}
     else:  # The older layout.
@@ -118,8 +149,7 @@ def _from_files(folder: Folder, kind: TokenizerKind, config: Json, textual_inver
     }
     rules, ids, implied = kind.read_rules(folder, saved, config)
     if saved and kind.uses_saved_rules:
-        steps = ("normalizer", "piece_normalizer", "pre_tokenizer", "model")
-        rules, implied = {step: saved[step] for step in steps if step in saved}, []
+        rules, implied = saved_rules(saved), []
     size = max(ids.values()) + 1
     tokens: dict[str, Json] = {}
     for token in map(added_token, [*(added[n] for n in sorted(added)), *_special_tokens(config), *implied]):
@@ -128,19 +158,8 @@ def _from_files(folder: Folder, kind: TokenizerKind, config: Json, textual_inver
     ids |= {text: size + index for index, text in enumerate(new)}
     listing = sorted(({"id": ids[text], **token} for text, token in tokens.items()), key=lambda t: t["id"])
     unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
-
-    def id_of(role: str) -> int:
-        return ids[added_token(config[f"{role}_token"])["content"]]
-
-    return TextTokenizer(
-        definition=json.dumps({"version": "1.0", **unused, "added_tokens": listing, **rules}),
-        start_ids=(id_of("bos"),) if "bos" in kind.special_tokens else (),
-        end_id=id_of("eos"),
-        pad_id=id_of("pad"),
-        size=size - len(implied),
-        max_length=config.get("model_max_length"),
-        expansions=_expansions({text: ids[text] for text in tokens}) if textual_inversion else (),
-    )
+    definition = json.dumps({"version": "1.0", **unused, "added_tokens": listing, **rules})
+    return Definition(definition, {text: ids[text] for text in tokens}, size - len(implied), config)
 
 
 def _special_tokens(config: Json) -> list[str | Json]:
@@ -172,3 +191,25 @@ def saved_model(folder: Folder, saved: Json, kind: str) -> Json:
     if (found := saved["model"].get("type", kind)) != kind:
         raise RequestError(f"{folder.label}: the tokenizer is {found}, and this encoder's should be {kind}.")
     return saved["model"]
+
+
+def saved_rules(saved: Json) -> Json:
+    steps = ("normalizer", "piece_normalizer", "pre_tokenizer", "model")
+    return {step: saved[step] for step in steps if step in saved}
+
+
+def read_bpe(folder: Folder, saved: Json) -> Json:
+    """The vocabulary and the merges, as the `model` of a `tokenizer.json`."""
+    if saved:
+        vocabulary, merges = saved_model(folder, saved, "BPE")["vocab"], saved["model"]["merges"]
+    elif "vocab.json" in folder.entries():
+        vocabulary = folder.read_json("vocab.json")
+        lines = folder.fetch("merges.txt").read_text(encoding="utf-8").split("\n")
+        merges = [line for line in lines if line and not line.startswith("#version")]
+    else:
+        raise RequestError(f"{folder.label}: no tokenizer.json, nor vocab.json with merges.txt.")
+    return {
+        "type": "BPE",
+        "vocab": dict(sorted(vocabulary.items(), key=lambda item: item[1])),
+        "merges": [merge.split(" ") if isinstance(merge, str) else merge for merge in merges],
+    }

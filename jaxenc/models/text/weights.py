@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,13 @@ from jaxenc.models.aligned import aligned_empty
 from jaxenc.models.loading.checkpoints import formats
 from jaxenc.models.loading.checkpoints.names import refuse_misfits
 from jaxenc.models.loading.files import errors_naming
-from jaxenc.models.text.files import ComponentFiles
-from jaxenc.models.text.protocol import TextNetwork
+from jaxenc.models.sharding import Sharded
+from jaxenc.models.text.files import UNQUANTIZED, ComponentFiles, refuse_quantized
+from jaxenc.models.text.protocol import StoredNetwork, TextArchitecture
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
+_TOKENIZERS = ("spiece_model", "tekken_model")
+"""ComfyUI keeps these files among the weights."""
 _BYTES_PER_OPENING = 1 << 27
 """safetensors maps its file, and every page read counts as this process's memory until it is closed."""
 _VALUES_PER_BLOCK = 1 << 18
@@ -37,12 +41,13 @@ class _Place(NamedTuple):
     """Other weights stay float32."""
 
 
-def weights_files(network: TextNetwork, files: ComponentFiles) -> list[str]:
+def weights_files(network: StoredNetwork, files: ComponentFiles) -> list[str]:
     names = {name for place in _places(network) for name in network.stored_names(place.name)}
-    return files.weights(lambda name: name not in names and name.startswith(network.unused_weights))
+    unused = network.unused_weights
+    return files.weights(lambda name: name not in names and name.startswith(unused))
 
 
-def outline(network: TextNetwork, precision: str) -> TextNetwork:
+def outline(network: StoredNetwork, precision: str) -> StoredNetwork:
     """The network with the shapes and types that a checkpoint would give it, and no weights.
 
     For `exact` that is a float32 one. Otherwise it has 16 bits, as the large published ones do.
@@ -55,16 +60,20 @@ def outline(network: TextNetwork, precision: str) -> TextNetwork:
     return jax.tree.unflatten(tree, leaves)
 
 
-def load_weights(files: ComponentFiles, precision: str) -> tuple[TextNetwork, str]:
+def load_weights(
+    files: ComponentFiles, architecture: TextArchitecture, precision: str
+) -> tuple[StoredNetwork, str]:
     """The network with NumPy arrays as weights, and a hash that is the same in any file format or layout."""
-    architecture = files.architecture()
-    network = architecture.network()
-    paths = {(files.folder / name).label: files.folder.fetch(name) for name in weights_files(network, files)}
+    network, folder = architecture.network(), files.weights_folder
+    paths = {(folder / name).label: folder.fetch(name) for name in weights_files(network, files)}
     stored: dict[str, str] = {}
     for label, path in paths.items():
         with errors_naming(label), formats.open_weights(path, formats.detect_format(path)) as weights:
             stored |= dict.fromkeys(weights, label)
-    places = _match(network, list(stored), files.folder.label)
+    source = next(iter(paths)) if len(paths) == 1 else folder.label
+    refuse_quantized(stored, source)
+    config = (files.folder / "config.json").label
+    places = _match(network, list(stored), f"{source}: the weights don't fit {config}")
     shapes, tree = jax.tree.flatten(network)
     leaves: list[Any] = [None] * len(shapes)
     digests = {}
@@ -89,7 +98,16 @@ def load_weights(files: ComponentFiles, precision: str) -> tuple[TextNetwork, st
     return jax.tree.unflatten(tree, leaves), xxhash.xxh3_128_hexdigest(described.encode())
 
 
-def _places(network: TextNetwork) -> Iterator[_Place]:
+def sharded(network: StoredNetwork, devices: int) -> StoredNetwork:
+    """With its layers' matrices split among `devices`, or as many of them as divide every matrix."""
+    leaves, tree = jax.tree.flatten(network)
+    rows = {place.leaf: place.shape[0] for place in _places(network) if place.layer and place.is_multiplied}
+    if (group := math.gcd(devices, *rows.values())) == 1:
+        return network
+    return jax.tree.unflatten(tree, [Sharded(x, group) if n in rows else x for n, x in enumerate(leaves)])
+
+
+def _places(network: StoredNetwork) -> Iterator[_Place]:
     for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(network)):
         dotted = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
         before, stacked, after = dotted.partition(".each.")
@@ -102,7 +120,7 @@ def _places(network: TextNetwork) -> Iterator[_Place]:
             yield _Place(dotted, number, (), shape, is_multiplied)
 
 
-def _match(network: TextNetwork, stored: list[str], label: str) -> dict[str, _Place]:
+def _match(network: StoredNetwork, stored: list[str], context: str) -> dict[str, _Place]:
     """Each place by its name in the checkpoint. Of a tied weight's names, the encoder's own wins."""
     places, missing, known, present = {}, [], set(), set(stored)
     for place in _places(network):
@@ -112,10 +130,9 @@ def _match(network: TextNetwork, stored: list[str], label: str) -> dict[str, _Pl
             places[name] = place
         else:
             missing.append(names[0])
-    unexpected = [
-        name for name in stored if name not in known and not name.startswith(network.unused_weights)
-    ]
-    refuse_misfits(f"{label}: the weights don't fit config.json", missing=missing, unexpected=unexpected)
+    unused = (*network.unused_weights, *_TOKENIZERS)
+    unexpected = [name for name in stored if name not in known and not name.startswith(unused)]
+    refuse_misfits(context, missing=missing, unexpected=unexpected)
     return places
 
 
@@ -138,13 +155,17 @@ def _read(name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
     except (TypeError, AttributeError) as error:
         if "float8" not in str(error):
             raise
-        raise RequestError(f"{name} is float8, and the supported types are {', '.join(_FLOATS)}.") from error
+        raise _unsupported_type(name, "float8") from error
+
+
+def _unsupported_type(name: str, dtype: str) -> RequestError:
+    return RequestError(f"{name} is {dtype}, and quantized weights are not supported. {UNQUANTIZED}.")
 
 
 def _check(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> str:
     """Returns the digest of its values as float32."""
     if tensor.dtype.name not in _FLOATS:
-        raise RequestError(f"{name} is {tensor.dtype}, and the supported types are {', '.join(_FLOATS)}.")
+        raise _unsupported_type(name, tensor.dtype.name)
     if tensor.shape != shape:
         raise RequestError(f"{name} has the shape {tensor.shape}, and by config.json it should be {shape}.")
     digest, values = xxhash.xxh3_128(), tensor.reshape(-1)

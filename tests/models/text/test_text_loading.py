@@ -196,7 +196,7 @@ FAULTS = {
     "by config.json it should be": lambda folder: edit_json(folder / "config.json", d_ff=21),
     "non-finite": _with_weights(lambda w: w | {NORM: w[NORM] * np.inf}),
     "is int8": _with_weights(lambda w: w | {NORM: w[NORM].astype(np.int8)}),
-    "float8.*the supported types": _with_weights(
+    "float8.*quantized weights are not supported": _with_weights(
         lambda w: w | {NORM: w[NORM].astype(ml_dtypes.float8_e4m3fn)}
     ),
     "lists model-1-of-3": _without_a_shard,
@@ -211,8 +211,8 @@ FAULTS = {
     "tokenizer can't be read": lambda folder: write_json(folder / "tokenizer.json", {"model": {}}),
     "more tokens than the model's 20": lambda folder: write_t5(folder, vocab_size=20),
     "padding_side is left": lambda folder: edit_json(folder / "tokenizer_config.json", padding_side="left"),
-    "Flux2Pipeline is not supported": lambda folder: write_json(
-        folder / "model_index.json", {"_class_name": "Flux2Pipeline"}
+    "SanaPipeline is not supported": lambda folder: write_json(
+        folder / "model_index.json", {"_class_name": "SanaPipeline"}
     ),
     "needs the folder text_encoder": lambda folder: write_json(
         folder / "model_index.json", {"_class_name": "WanPipeline"}

@@ -1,5 +1,6 @@
 """Every row of the pipeline table, and each kind of encoder, against diffusers and transformers."""
 
+import language_models
 import numpy as np
 import pytest
 from embed_captions import embed_captions
@@ -36,7 +37,8 @@ def test_it_gives_what_the_original_gives(name, tmp_path):
 
 
 def test_every_row_of_the_table_has_a_case():
-    assert {find_pipeline(CASES[name].pipeline or "") for name in QUICK} >= set(PIPELINES)
+    cases = [*(CASES[name] for name in QUICK), *language_models.CASES.values()]
+    assert {find_pipeline(case.pipeline or "") for case in cases} >= set(PIPELINES)
 
 
 @pytest.mark.slow
