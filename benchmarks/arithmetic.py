@@ -1,11 +1,13 @@
 """The error of the programs that a GPU and a TPU get, with each chip's rounding emulated on the CPU.
 
     python benchmarks/arithmetic.py --model=sdxl-vae --photos=DIR [--json] [--precision=fast]
-    python benchmarks/arithmetic.py --text_model=google/flan-t5-small
+    python benchmarks/arithmetic.py --text_model=google/flan-t5-small [--text_layer=N]
 
 It prints the worst picture's or caption's error against `exact` on the CPU: the root mean square of the error
 in the latents' mean, or in the embedding, over their deviation. For a codebook it is the share of codes that
-differ. Items go one at a time, so a TPU's program is the tiled one that large pictures get.
+differ. For a language model it is the worst token's error over that token's length, since a few huge
+activations would hide the rest.
+Items go one at a time, so a TPU's program is the tiled one that large pictures get.
 It exits 1 if the default program's latents or embeddings are over 1% off.
 """
 
@@ -26,6 +28,7 @@ from jaxenc.models.backend import resolve_precision
 from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.models.encoders.protocol import CutSample, Encoder, ItemType, Picture, Task
 from jaxenc.models.encoders.text import load_text_encoder
+from jaxenc.models.text.prompts import PromptTask
 from jaxenc.models.text.settings import TextSettings
 
 LIMIT = 0.01
@@ -56,9 +59,13 @@ def error(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.sqrt(np.mean((got - want.astype(np.float64)) ** 2)) / want.std())
 
 
+def token_error(got: np.ndarray, want: np.ndarray) -> float:
+    return float((np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max(initial=0))
+
+
 def load(flags: argparse.Namespace, precision: str) -> Encoder:
     if flags.text_model:
-        settings = TextSettings(text_model=flags.text_model)
+        settings = TextSettings(text_model=flags.text_model, text_layer=flags.text_layer)
         return load_text_encoder(settings, precision=precision, store_dtype="float32")
     return PictureEncoder(load_tokenizer(flags.model, precision=precision), [(flags.resolution,) * 2])
 
@@ -80,6 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="sdxl-vae")
     parser.add_argument("--text_model", help="Measure this instead, on the folder's .txt files.")
+    parser.add_argument("--text_layer", type=int)
     parser.add_argument("--photos", type=Path, default=EXAMPLES)
     parser.add_argument("--count", type=int, default=3, help="The most pictures to take.")
     parser.add_argument("--resolution", type=int, default=256)
@@ -90,9 +98,10 @@ def main() -> int:
     chosen, reference = samples(flags), load(flags, "exact")
     tasks = [task for sample in chosen for task in reference.prepare(sample)]
     wanted, worst = results(reference, tasks, "cpu"), {}
+    measure = token_error if isinstance(getattr(reference.prepare, "task", None), PromptTask) else error
     for platform in ("gpu", "tpu"):
         precision = precision_on(platform, flags.precision)
-        errors = list(map(error, results(load(flags, precision), tasks, platform), wanted))
+        errors = list(map(measure, results(load(flags, precision), tasks, platform), wanted))
         worst[platform] = float(np.max(errors))
         if not flags.json:
             print(

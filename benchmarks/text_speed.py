@@ -1,9 +1,10 @@
 """Times `jaxenc encode --text_model` against transformers, on captions of ordinary, mixed lengths.
 
-    python benchmarks/text_speed.py --peer_python=ENV/bin/python
+    python benchmarks/text_speed.py --peer_python=ENV/bin/python [--model=HuggingFaceTB/SmolLM2-135M-Instruct]
 
 ENV has torch and transformers. Each side is a whole process, from its start to the stored embeddings. The
-script that pads to 512 is timed on a few batches, since each takes the same time.
+script that pads to 512 is timed on a few batches, since each takes the same time. Both multiply
+in float32, unless --peer_dtype says otherwise.
 """
 
 import argparse
@@ -31,7 +32,11 @@ def run_transformers(flags):
     torch.set_grad_enabled(False)
     torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
-    model = transformers.T5EncoderModel.from_pretrained(flags.model)
+    is_t5 = transformers.AutoConfig.from_pretrained(flags.model).is_encoder_decoder
+    kind, options = (
+        (transformers.T5EncoderModel, {}) if is_t5 else (transformers.AutoModel, {"use_cache": False})
+    )
+    model = kind.from_pretrained(flags.model, dtype=flags.peer_dtype, **options)
     captions = ordinary_captions(flags.count)
 
     def embed(texts, file, padding):
@@ -45,9 +50,9 @@ def run_transformers(flags):
         for start in range(0, len(captions), _BATCH):
             embed(by_length[start : start + _BATCH], file, "longest")
         finished = time.time()
-        for start in range(0, 2 * _PADDED_BATCH, _PADDED_BATCH):
+        for start in range(0, flags.padded_batches * _PADDED_BATCH, _PADDED_BATCH):
             embed(captions[start : start + _PADDED_BATCH], file, "max_length")
-        padded = (time.time() - finished) / (2 * _PADDED_BATCH)
+        padded = (time.time() - finished) / (flags.padded_batches * _PADDED_BATCH)
     print(json.dumps({"started": started, "finished": finished, "padded": padded, "tokens": sum(lengths)}))
 
 
@@ -65,17 +70,22 @@ def main():
     parser.add_argument("--peer_python", help="Without it, this process is the peer.")
     parser.add_argument("--model", default="google/flan-t5-small")
     parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--padded_batches", type=int, default=2)
+    parser.add_argument("--peer_dtype", default="float32")
     flags = parser.parse_args()
     if flags.peer_python is None:
         return run_transformers(flags)
 
     import huggingface_hub
 
-    flags.model = huggingface_hub.snapshot_download(flags.model, allow_patterns=["*.json", "*.safetensors"])
+    flags.model = huggingface_hub.snapshot_download(
+        flags.model, allow_patterns=["config.json", "*token*.json", "model.safetensors"]
+    )
     with tempfile.TemporaryDirectory() as scratch:
         first = time_jaxenc(flags, scratch, "first")
         launched = time.time()
         command = [flags.peer_python, __file__, f"--model={flags.model}", f"--count={flags.count}"]
+        command += [f"--padded_batches={flags.padded_batches}", f"--peer_dtype={flags.peer_dtype}"]
         peer = json.loads(subprocess.check_output(command).splitlines()[-1])
         again = time_jaxenc(flags, scratch, "again")
     start_up = peer["started"] - launched

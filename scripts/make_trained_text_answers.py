@@ -1,8 +1,8 @@
-"""Stores what transformers computes with two trained T5 models, for check_trained_text.py.
+"""Stores what transformers computes with two trained T5s and a Llama, for check_trained_text.py.
 
 Run it in an environment with torch and transformers:
 
-    python scripts/make_trained_text_answers.py                      # The few answers that are committed.
+    python scripts/make_trained_text_answers.py      # The few answers that are committed.
     python scripts/make_trained_text_answers.py all.npz --count=1000 --channel_step=1
 """
 
@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 from sample_captions import varied_captions
 
-MODELS = ("google/flan-t5-small", "google-t5/t5-small")
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {"google/flan-t5-small": (-1,), "google-t5/t5-small": (-1,), LANGUAGE_MODEL: (15, -1)}
+"""With the hidden states to compare."""
 STORED = Path(__file__).with_name("trained_text_answers.npz")
 
 
@@ -24,17 +26,26 @@ def main():
     parser.add_argument("file", nargs="?", default=STORED)
     parser.add_argument("--count", type=int, default=12)
     parser.add_argument("--channel_step", type=int, default=64, help="Keep every Nth channel.")
+    parser.add_argument("--first", type=int, default=0, help="Leave out the captions before this one.")
+    parser.add_argument("--model", choices=MODELS, help="Only this one.")
     flags = parser.parse_args()
-    answers = {"count": flags.count, "channel_step": flags.channel_step}
-    for name in MODELS:
+    answers = {"first": flags.first, "count": flags.count, "channel_step": flags.channel_step}
+    for name in [flags.model] if flags.model else MODELS:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.T5EncoderModel.from_pretrained(name, dtype=torch.float32)
-        ids = tokenizer(varied_captions(flags.count), max_length=512, truncation=True).input_ids
-        with torch.inference_mode():
-            states = [model(torch.tensor([row])).last_hidden_state[0].numpy() for row in ids]
+        kind = transformers.AutoModel if name == LANGUAGE_MODEL else transformers.T5EncoderModel
+        model = kind.from_pretrained(name, dtype=torch.float32)
+        ids = tokenizer(
+            varied_captions(flags.count)[flags.first :], max_length=512, truncation=True
+        ).input_ids
+        states = {layer: [] for layer in MODELS[name]}
+        for row in filter(None, ids):  # A Llama's tokenizer may give no ids for the empty caption.
+            with torch.inference_mode():
+                hidden = model(torch.tensor([row]), output_hidden_states=True).hidden_states
+            for layer, found in states.items():
+                found.append(hidden[layer][0, :, :: flags.channel_step].numpy())
         answers[f"{name}/lengths"] = [len(row) for row in ids]
         answers[f"{name}/ids"] = np.concatenate(ids).astype(np.int32)
-        answers[f"{name}/states"] = np.concatenate(states)[:, :: flags.channel_step]
+        answers |= {f"{name}/states/{layer}": np.concatenate(found) for layer, found in states.items()}
     np.savez(flags.file, **answers)
 
 

@@ -206,3 +206,31 @@ def write_case(name, root):
     if case.pipeline:
         write_json(root / "model_index.json", {"_class_name": case.pipeline, **case.index})
     return root
+
+
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+PUBLISHED = {
+    "Z-Image": ("z_image", (2560, 9728, 36, 32, 8, 151936)),
+    "FLUX.2 klein 4B": ("klein", (2560, 9728, 36, 32, 8, 151936)),
+    "FLUX.2 klein 9B": ("klein", (4096, 12288, 36, 32, 8, 151936)),
+    "Qwen-Image": ("qwen_image", (3584, 18944, 28, 28, 4, 152064)),
+    "Krea 2": ("krea", (2560, 9728, 36, 32, 8, 151936)),
+    "Ideogram 4": ("ideogram", (4096, 12288, 36, 32, 8, 151936)),
+    "FLUX.2 dev": ("dev", (5120, 32768, 40, 32, 8, 131072)),
+}
+
+
+def write_published(name, root):
+    """A pipeline whose config has the published sizes. Its weights don't."""
+    case, sizes = PUBLISHED[name]
+    config = dict(zip(_SIZES, sizes, strict=True), head_dim=128, sliding_window=None)
+    config["model_type"] = CASES[case].model["model_type"].replace("mistral3", "mistral")
+    write_json(write_case(case, root) / "text_encoder" / "config.json", config)
+    return root
