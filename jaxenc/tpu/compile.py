@@ -39,7 +39,7 @@ class CompileSettings:
     buckets: tuple[str, ...] = option((), "HxW,HxW,... or `auto`, as for encode.")
     no_upscale: bool = option(False, "As for encode. It adds smaller buckets to `auto`.")
     frames: int | None = option(None, "Compile for clips of this many frames, not for stills.")
-    store_dtype: StoreDtype | None = option(None, "As for encode.")
+    store_dtype: StoreDtype | None = option(None, "As for encode.")  # noqa: RUF009
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
     accelerator_type: str | None = option(None, "The slice as gcloud names it, such as v5litepod-16.")
     topology: str | None = option(None, "Instead of --accelerator_type: a shape, such as v5e:4x4.")
