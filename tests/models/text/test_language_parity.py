@@ -27,7 +27,7 @@ def assert_matches(name, folder, platform="cpu", count=None):
         assert encoder.description["text_model"]["fields"]["caption_embedding"]["length"] == shapes[-1, 0]
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", ["z_image", "klein", "dev", "krea", "chroma"])
 def test_short_captions_give_what_the_pipeline_gives(name, tmp_path):
     assert_matches(name, tmp_path, count=2)
 

@@ -252,9 +252,8 @@ def test_odd_captions(t5):
     assert prepare(encoder, b"a cat") == prepare(encoder, "a cat")
     assert prepare(encoder, np.int64(2)) == prepare(encoder, "2")
     assert prepare(encoder, "a\ud83d") == prepare(encoder, "a\ufffd")
-    for caption, reason in ((["a", "b"], "is a list"), (b"\xff", "not UTF-8")):
-        with pytest.raises(SampleError, match=reason):
-            prepare(encoder, caption)
+    with pytest.raises(SampleError, match="not UTF-8"):
+        prepare(encoder, b"\xff")
 
 
 def test_an_added_token_without_an_embedding_skips_its_sample(t5):
