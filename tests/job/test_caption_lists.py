@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 import h5py
+import language_models
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -201,3 +202,32 @@ def test_cocos_captions_each_get_their_embedding_and_pooled_output(cli, tmp_path
     with h5py.File("hdf5/part-00000.h5") as file:
         same(file["captions_pooled"], pooled)
         assert file["captions_pooled_index_list"][:].tolist() == [[0, 3], [3, 4]]
+
+
+@pytest.mark.slow
+def test_stacked_layers_reach_batches_changed_datasets_and_exports(cli, tmp_path):
+    options = {
+        "text_model": str(language_models.write_case("krea_layers", tmp_path / "krea")),
+        "text_length": 40,
+    }
+    texts = ["a cat", "tea on the road", "the long road"]
+    dataset = encoded("out", [texts[:2], *texts], store_dtype=None, views=None, **options)
+    alone = {record["caption"]: record["caption_embedding"] for record in dataset[1:]}
+    assert {(array.dtype.name, array.shape[1]) for array in alone.values()} == {("bfloat16", 3)}
+    alone[""] = dataset.constants["caption_embedding"]
+    cli("rewrite", "--input=out", "--output=wide", "--store_dtype=float32")
+    for batch in jaxenc.training_batches(["out", "wide"], 2, epochs=8, caption_dropout=0.2):
+        for row, text in enumerate(np.where(batch["caption_dropped"], "", batch["caption"])):
+            same(batch["caption_embedding"][row][batch["caption_embedding_mask"][row]], alone[text])
+    again = encoded("again", [texts[:2], *texts], store_dtype=None, views=None, reuse="out", **options)
+    assert again.manifest["reused_fields"]["caption_embedding"] == 4
+    assert shard_bytes("again") == shard_bytes("out")
+    cli("export", "--input=out", "--output=tars", "--format=webdataset", "--caption_list")
+    with tarfile.open("tars/part-00000.tar") as archive:
+        features = np.load(io.BytesIO(archive.extractfile("000000000.caption_feat.npy").read()))
+    assert features.shape[:3] == (2, 40, 3)
+    same(features[1, : len(alone[texts[1]])], alone[texts[1]])
+    cli("export", "--input=out", "--output=hub", "--format=hub")
+    same(pyarrow.parquet.read_table("hub/data").to_pylist()[3]["caption_embedding"], alone[texts[2]][None])
+    cli("report", "--input=out", "--output=report.html")
+    assert "token, layer, channel" in Path("report.html").read_text()
