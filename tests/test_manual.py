@@ -1,6 +1,7 @@
 """The manual's commands and snippets work, its links lead somewhere, and every config loads."""
 
 import importlib
+import itertools
 import re
 import shlex
 import shutil
@@ -9,14 +10,18 @@ import sys
 import typing
 
 import pytest
-from making import ROOT
+from making import ROOT, png, write
+from model_files import load_case, publish
 from PIL import Image
+from text_models import write_case
+from videos import movie
 
 import jaxenc
 from jaxenc.cli import main
 from jaxenc.models.loading.presets import PRESETS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
 CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
 
 
@@ -49,7 +54,33 @@ def test_the_readme_runs_and_so_do_the_other_pages_snippets(cli, tmp_path):
     for record in jaxenc.open_dataset("originals"):  # The first command promises the photographs too.
         assert record["image_codes"][side // 2].tobytes() in sheet
     for page in PAGES:
-        exec("\n".join(blocks(page, "python")), {})
+        if page != RECIPES:
+            exec("\n".join(blocks(page, "python")), {})
+
+
+@pytest.mark.slow
+def test_the_recipes_run(cli, tmp_path):
+    """With small models in place of the published ones, and at a small size."""
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    for n in range(2):
+        picture, caption = png(n, 32, 48), f"picture {n}"
+        write({f"images/{n}.png": picture, f"images/{n}.txt": caption, f"edges/{n}.png": picture}, "controls")
+        write({f"my_dog/{n}.png": picture, f"my_dog/{n}.txt": "asleep\non a bed", f"dogs/{n}.png": picture})
+        write({f"{n}.png": picture, f"style{n}.png": png(n, 48, 32)})
+    write({"edits.csv": "target,source,style,caption\n0.png,1.png,style0.png,a\n1.png,0.png,style1.png,b"})
+    write({"videos/a.mp4": movie(90, 16, "mp4"), "videos/a.txt": "stripes"})
+    models = {name: publish(load_case(name), tmp_path / name) for name in ("diffusers_kl", "wan21")}
+    text_model = write_case("t5_spiece", tmp_path / "t5")
+    for _, command, *flags in commands(blocks(RECIPES, "bash")):
+        model = models["wan21" if "--model=wan2.1-vae" in flags else "diffusers_kl"]
+        small = [f"--model={model}", f"--text_model={text_model}", "--resolution=48", "--text_length=16"]
+        cli(command, *flags, *(small if command == "encode" else []))
+    exec("\n".join(blocks(RECIPES, "python")), made := {})
+    captions = {text for batch in itertools.islice(made["batches"], 16) for text in batch["caption"]}
+    assert captions == {"sks dog, asleep", "sks dog, on a bed", "a photo of a dog"}
+    assert made["control"].shape[1:3] == tuple(2 * side for side in made["latents"].shape[1:3])
+    assert made["source"].shape == made["target"].shape != made["style"].shape
+    assert made["condition"].shape == (1, 21, 12, 12, 20)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ _TOPICS = {
     "Filters, labels and joins": "where exclude labels classes join match_by match_prefix allow_unmatched",
     "Resizing and cropping": "crop resize resize_filter no_upscale flip views seed record_geometry to_srgb "
     "reduced_decode max_pixels",
+    "Conditioning": "reference_fields pixel_fields alpha_mask first_frame",
     "Video": "frames fps clips clip_times frame_stride short_clips input_fps",
     "The model": "model_config pixel_range precision store_dtype",
     "Captions and their embeddings": "text_field caption_lines caption_template text_weights "

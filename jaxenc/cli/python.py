@@ -24,6 +24,7 @@ def encode(
     *,
     transform: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None,
     features: Mapping[str, Callable[[Any], Any]] | None = None,
+    host_features: Mapping[str, Callable[[Any], Any]] | None = None,
     version: str | None = None,
     **options: Any,
 ) -> Dataset:
@@ -36,6 +37,8 @@ def encode(
             to filter it. It runs on several threads at once.
         features: By field name, a JAX function of the uint8 batch `[n, H, W, 3]` that gives `[n, ...]`.
             A `jax.tree_util.Partial` carries its weights.
+        host_features: The same, for a function that takes the batch as NumPy and may call PyTorch. It runs
+            in one thread beside the devices' steps, and is first tried on black pictures of each size.
         version: Stands for your code and your rows in the job's fingerprint. Change it when they change.
             A job with a transform or features needs it to resume.
         options: Any flag of `jaxenc encode` by name, such as `model="tiny"` or `keep=["caption"]`.
@@ -47,8 +50,11 @@ def encode(
         ValueError: The request is wrong, and nothing was written.
         RuntimeError: Your code raised, which is the `__cause__`; or work remains, and a call resumes it.
     """
-    features = dict(features or {})
-    for name, function in (*features.items(), *([("transform", transform)] if transform else ())):
+    features, host_features = dict(features or {}), dict(host_features or {})
+    if both := features.keys() & host_features.keys():
+        raise RequestError(f"features and host_features both have {min(both)!r}; give each its own name")
+    every = features | host_features
+    for name, function in (*every.items(), *([("transform", transform)] if transform else ())):
         if not isinstance(name, str) or not name or not callable(function):
             raise RequestError(f"transform and features take functions, and {name!r} is {function!r:.60}")
     paths = [input] if isinstance(input, str | os.PathLike) else input
@@ -71,14 +77,15 @@ def encode(
             "a transform sees each picture at its full size, so it can't go with reduced_decode"
         )
     identity = {"transform": "given"} if transform else {}
-    if version is not None or transform or features:
+    if version is not None or transform or every:
         identity["version"] = _UNVERSIONED if version is None else version
-    if version is None and (transform or features):
-        _require_a_fresh_start(settings, has_features=bool(features))
+    if version is None and (transform or every):
+        _require_a_fresh_start(settings, has_features=bool(every))
     code = CallerCode(
         rows=None if is_paths else Rows.of(input, version),
         transform=transform,
         features=features,
+        host_features=host_features,
         identity=identity,
     )
     return _run(settings, code)

@@ -12,43 +12,57 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenc.dataset.fields import Size
+from jaxenc.dataset.fields import Size, varies_in_size
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.dataset.order import Interleaving, permuted, random_keys
 from jaxenc.dataset.stream import Split, Stream
 from jaxenc.errors import StorageError
+from jaxenc.format.specs import specs_of
 from jaxenc.storage.database import Database
 from jaxenc.threads import ordered_map
 
 _REMEMBERED_ROWS = 16_000_000  # Of the shards' indexes, at up to 4 bytes each.
+_BUCKET_NUMBERS = 1 << 16
 _SPARE_SPOOL_BYTES = 256 << 20
 _SPOOL_SCHEMA = "create table records (bucket, position, data, primary key (bucket, position))"
 
 
 class _BucketIndex:
-    """Which records are in which bucket. Empty buckets aren't numbered, and no buckets count as one."""
+    """Which records are in which bucket. Empty buckets aren't numbered, and no buckets count as one.
+
+    Records whose references differ in size can't share a batch, so they count as different buckets.
+    """
 
     def __init__(self, files: DatasetFiles) -> None:
-        self._files, self._listed = files, files.manifest.get("buckets") or []
-        self._used = [number for number, bucket in enumerate(self._listed) if bucket["count"]]
-        self.sizes: list[Size | None] = [tuple(self._listed[n]["size"]) for n in self._used] or [None]
-        shards = files.shards
-        self.counts = np.zeros((len(self.sizes), len(shards)), np.uint32)
-        """`[bucket, shard]`"""
-        if len(self.sizes) == 1:
-            self.counts[0] = [shard["written"] for shard in shards]
+        self._files, listed, shards = files, files.manifest.get("buckets") or [], files.shards
+        specs = specs_of(files.manifest).values()
+        self._has_references = any(spec.is_reference and varies_in_size(spec) for spec in specs)
+        self._groups = [number for number, bucket in enumerate(listed) if bucket["count"]] or [0]
+        if self._has_references or (len(self._groups) > 1 and "buckets" not in shards[0]):
+            found = list(ordered_map(self._count, range(len(shards)), 8))
+            self._groups = sorted({group for counts in found for group in counts})
+            in_shards = ([counts.get(group, 0) for group in self._groups] for counts in found)
+        elif len(self._groups) > 1:
+            in_shards = ([shard["buckets"][group] for group in self._groups] for shard in shards)
         else:
-            threads = 1 if "buckets" in shards[0] else 8
-            for number, counts in enumerate(ordered_map(self._count, range(len(shards)), threads)):
-                self.counts[:, number] = counts
+            in_shards = ([shard["written"]] for shard in shards)
+        self.counts = np.fromiter(in_shards, np.dtype((np.uint32, (len(self._groups),))), len(shards)).T
+        """`[bucket, shard]`"""
+        self.sizes: list[Size | None] = [
+            tuple(listed[group % _BUCKET_NUMBERS]["size"]) if listed else None for group in self._groups
+        ]
         self._sorted: collections.OrderedDict[int, np.ndarray] = collections.OrderedDict()
         self._held = 0
 
-    def _count(self, shard: int) -> np.ndarray:
-        counts = self._files.shards[shard].get("buckets")
-        if counts is None:
-            counts = np.bincount(self._files.index(shard)["bucket"], minlength=len(self._listed))
-        return np.asarray(counts)[self._used]
+    def _groups_in(self, shard: int) -> np.ndarray:
+        """For each record, a number that joins its bucket's and its references'."""
+        rows = self._files.index(shard)
+        if self._has_references and "references" in (rows.dtype.names or ()):
+            return np.asarray(rows["references"] // _BUCKET_NUMBERS * _BUCKET_NUMBERS + rows["bucket"])
+        return rows["bucket"]
+
+    def _count(self, shard: int) -> dict[int, int]:
+        return _tally(self._groups_in(shard))
 
     def row(self, bucket: int, shard: int, rank: int) -> int:
         """The place in a shard of that shard's record number `rank` in this bucket. Not thread-safe."""
@@ -64,11 +78,17 @@ class _BucketIndex:
 
     def _sort(self, shard: int) -> np.ndarray:
         """The shard's rows, bucket by bucket."""
-        buckets = self._files.index(shard)["bucket"]
-        counts = np.bincount(buckets, minlength=len(self._listed))[self._used]
-        if counts.sum() != len(buckets) or (counts != self.counts[:, shard]).any():
+        buckets, counts = (
+            self._groups_in(shard),
+            zip(self._groups, self.counts[:, shard].tolist(), strict=True),
+        )
+        if _tally(buckets) != {group: count for group, count in counts if count}:
             raise self._files.unreadable(shard, ValueError("its index and the manifest differ in buckets"))
         return np.argsort(buckets, kind="stable").astype(np.min_scalar_type(len(buckets)))
+
+
+def _tally(numbers: np.ndarray) -> dict[int, int]:
+    return dict(zip(*(part.tolist() for part in np.unique(numbers, return_counts=True)), strict=True))
 
 
 class _Share(NamedTuple):

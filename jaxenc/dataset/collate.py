@@ -22,7 +22,7 @@ from jaxenc.dataset.fields import (
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.errors import RequestError
 from jaxenc.format import floats, normalization
-from jaxenc.format.specs import PICTURE_ROLES, TIME, TOKEN, VIEW, Spec, specs_of
+from jaxenc.format.specs import MOMENT_ROLES, PICTURE_ROLES, TIME, TOKEN, VIEW, Spec, specs_of
 
 _SCALARS = {"int": np.int64, "float": np.float32, "bool": np.bool_}
 _SEARCHED_RECORDS = 1000
@@ -64,14 +64,14 @@ class Collate:
         self._empty_caption = self._load_empty_caption() if form.caption_dropout else {}
         self._random_runs = form.clip_start == "random" or not (form.clip_start or self._model.get("causal"))
         self.normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
-        if not self.normalization.is_known and self._with_role("moments"):
+        if not self.normalization.is_known and self._with_role(*MOMENT_ROLES):
             raise RequestError(
                 f"the files of {self._model['name']} give no scale for latents; pass scale= (1.0 for none), "
                 "or scale='dataset' to normalise each channel by the dataset's own mean and deviation"
             )
 
-    def _with_role(self, role: str) -> list[str]:
-        return [name for name in self.fields if name in self._specs and self._specs[name].role == role]
+    def _with_role(self, *roles: str) -> list[str]:
+        return [name for name in self.fields if name in self._specs and self._specs[name].role in roles]
 
     def _follow_text_model(self, text_model: dict[str, Any]) -> None:
         """Pads as the model's pipeline does. One of its outputs has tokens, whatever it was renamed to."""
@@ -131,10 +131,10 @@ class Collate:
                 array, mask = np.fromiter(values, object, len(values)), None
             else:
                 spec = for_bucket(self._specs[name], size, self._model["stride"])
-                if size and spec.role == "feature":
-                    spec = self._feature_spec(name, size, values)
+                if size and (spec.role == "feature" or spec.is_reference):
+                    spec = self._found_spec(name, size, values)
                 array, mask = self._stack(name, spec, values, starts, mask)
-                if spec.role == "moments":
+                if spec.role in MOMENT_ROLES:
                     name = self._unused(f"{name.removesuffix('_moments')}_latents")
                     array = self._latents(array, spec, mask, rng)
                 elif spec.role in PICTURE_ROLES:
@@ -147,8 +147,8 @@ class Collate:
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in self.fields else name
 
-    def _feature_spec(self, name: str, size: Size, values: Any) -> Spec:
-        """A feature has one shape in a bucket, time aside, and only the bucket's records say which."""
+    def _found_spec(self, name: str, size: Size, values: Any) -> Spec:
+        """A feature or a reference has one shape in a batch, time aside, and only the records say which."""
         spec = self._specs[name]
         if None not in without_axis(spec, TIME).shape:
             return spec
@@ -190,8 +190,11 @@ class Collate:
     def _latents(
         self, moments: np.ndarray, spec: Spec, mask: np.ndarray | None, rng: np.random.Generator
     ) -> np.ndarray:
-        noise = rng.standard_normal((*moments.shape[:-1], moments.shape[-1] // 2), np.float32)
-        latents = normalization.sample(moments, noise)
+        if spec.role == "first_frame":  # Image-to-video models are conditioned on the mean.
+            latents = normalization.mean_and_deviation(moments)[0]
+        else:
+            noise = rng.standard_normal((*moments.shape[:-1], moments.shape[-1] // 2), np.float32)
+            latents = normalization.sample(moments, noise)
         if self.normalization.scale is None:  # Statistics may go by the place in the grid.
             latents = self._laid_out(self.normalization.apply(latents), spec)
         else:  # A caller's arrays are shaped like the batch.

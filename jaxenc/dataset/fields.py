@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, VIEW, WIDTH, Spec, specs_of
+from jaxenc.format.specs import HEIGHT, UNENCODED_ROLES, VIEW, WIDTH, Spec, specs_of
 from jaxenc.sources.sample import CAPTION_NAMES
 
 Size = tuple[int, int]
@@ -65,9 +65,9 @@ def fields_with_views(manifest: dict[str, Any]) -> set[str]:
 
 def for_bucket(spec: Spec, size: Size | None, stride: int) -> Spec:
     """The spec in the records of one bucket, whose height and width in pixels are `size`."""
-    if size is None or spec.role not in (*PICTURE_ROLES, "mask"):
+    if size is None or spec.is_reference:
         return spec
-    step = 1 if spec.role == "mask" else stride
+    step = 1 if spec.role in UNENCODED_ROLES else stride
     sides = {HEIGHT: size[0] // step, WIDTH: size[1] // step}
     return spec._replace(shape=tuple(map(sides.get, spec.axes, spec.shape)))
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxenc.errors import StorageError, UnitError
 from jaxenc.format import records, shards
-from jaxenc.format.index import ROW, constant_of, read_index
+from jaxenc.format.index import ROW, ROW_WITH_REFERENCES, constant_of, read_index
 from jaxenc.storage import streams
 from jaxenc.storage.store import Store, checksum
 
@@ -112,7 +112,7 @@ class DatasetFiles:
         if not listed["written"]:
             return np.zeros(0, ROW)
         rows = read_index(self.store, listed["index"])
-        if rows.dtype != ROW or rows.shape != (listed["written"],):
+        if rows.dtype not in (ROW, ROW_WITH_REFERENCES) or rows.shape != (listed["written"],):
             raise OSError(
                 f"{self.store.path(listed['index'])} isn't the index of {listed['file']}. {_VERIFY}"
             )

@@ -10,7 +10,7 @@ from jaxenc.dataset.collate import Collate
 from jaxenc.dataset.order import Interleaving
 from jaxenc.errors import RequestError
 from jaxenc.format.normalization import Normalization
-from jaxenc.format.specs import specs_of
+from jaxenc.format.specs import MOMENT_ROLES, specs_of
 from jaxenc.wording import counted
 
 _WEIGHTED_CYCLE = 1 << 30
@@ -80,7 +80,7 @@ def _meanings(collate: Collate) -> dict[str, object]:
         "their tokenizers have different weights": manifest["model"]["weights_hash"],
         "their tokenizers had different pixel ranges": manifest["model"]["pixel_range"],
     }
-    if "moments" in roles:
+    if not roles.isdisjoint(MOMENT_ROLES):
         meanings["they scale latents differently; pass scale= and shift="] = _effect(collate.normalization)
     if "embedding" in roles and (text := manifest.get("text_model")):
         lengths = [field["length"] for field in text["fields"].values()]

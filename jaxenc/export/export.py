@@ -61,7 +61,9 @@ class Export:
     @property
     def main_codes(self) -> str | None:
         """The field that a trainer takes for the picture. Pairs have none, and keep their names."""
-        names = [name for name in self.pictures if name != self.segmentation]
+        names = [
+            name for name, it in self.pictures.items() if name != self.segmentation and not it.is_reference
+        ]
         if len(names) == 1:
             return names[0]
         return next((name for name in ("video_codes", "image_codes") if name in names), None)

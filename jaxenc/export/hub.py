@@ -17,7 +17,7 @@ from jaxenc.export.export import Export
 from jaxenc.export.folder import CONSTANTS, MARKER
 from jaxenc.export.rows import Rows
 from jaxenc.format.normalization import LOG_VARIANCE_RANGE, Normalization
-from jaxenc.format.specs import CHANNEL, TOKEN, VIEW
+from jaxenc.format.specs import CHANNEL, MOMENT_ROLES, TOKEN, VIEW
 from jaxenc.models.loading.presets import PRESETS
 from jaxenc.wording import counted
 
@@ -177,7 +177,9 @@ def _fields(export: Export) -> Iterable[tuple[str, str, str, str]]:
             shape = ", ".join(
                 f"{_escaped(axis) if axis else ''} {'any' if n is None else n}".strip() for axis, n in sides
             )
-            if spec.role == "moments":
+            if spec.role == "first_frame":
+                notes.append("The clip with its later frames grey. Condition on the normalised mean.")
+            if spec.role in MOMENT_ROLES:
                 notes.append("Unscaled: the channels hold the mean, then the log-variance.")
         elif kind in ("json", "mixed"):
             kind = "JSON text"

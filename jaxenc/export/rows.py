@@ -78,7 +78,7 @@ class RowReader:
             if name in self._with_views:
                 field, one = fields[name], without_axis(spec, VIEW)
                 field |= {"shape": one.shape, "largest": largest_shape(spec, field), "axes": one.axes}
-                if one == ("bool", (), (), "geometry"):  # `flipped`, as a dataset without views has it.
+                if one[:4] == ("bool", (), (), "geometry"):  # `flipped`, as a dataset without views has it.
                     fields[name] = {"type": "bool", "count": field["count"]}
         fields[self._view_field] = {"type": "int", "count": self.count}
         changed = {"fields": fields, "written": self.count, "model": manifest["model"] | {"view_shape": []}}

@@ -277,7 +277,8 @@ class Schema:
         self.fields[name] = merged | {"count": old["count"] + count}
         if longest := max(old.get("longest_list", 0), new.get("longest_list", 0)):
             self.fields[name]["longest_list"] = longest
-        if role := old.get("role") or new.get("role"):
-            self.fields[name]["role"] = role
+        for entry in ("role", "reference"):
+            if value := old.get(entry) or new.get(entry):
+                self.fields[name][entry] = value
         if merged["type"] == "tensor" and (axes := old.get("axes") or new.get("axes")):
             self.fields[name]["axes"] = axes

@@ -7,14 +7,33 @@ from typing import Any, Literal, NamedTuple
 import ml_dtypes  # noqa: F401 - It teaches NumPy the name `bfloat16`.
 import numpy as np
 
-Role = Literal["codes", "moments", "pixels", "mask", "geometry", "embedding", "feature", "array"]
-"""`array` is one that came with the input, and of which nothing is known."""
+Role = Literal[
+    "codes",
+    "moments",
+    "pixels",
+    "first_frame",
+    "mask",
+    "rgb",
+    "alpha",
+    "geometry",
+    "embedding",
+    "feature",
+    "array",
+]
+"""`pixels` are the codes of `--model=pixels`, and `rgb` is one of `--pixel_fields`.
+
+`array` is one that came with the input, and of which nothing is known.
+"""
 
 VIEW, TIME, HEIGHT, WIDTH, CHANNEL, TOKEN, OTHER = "view", "time", "height", "width", "channel", "token", ""
 LAYER = "layer"
 
 PICTURE_ROLES = ("codes", "moments", "pixels")
 """What a tokenizer can turn back into a picture. A manifest calls all three `codes`."""
+MOMENT_ROLES = ("moments", "first_frame")
+"""What a batch has as latents."""
+UNENCODED_ROLES = ("mask", "rgb", "alpha")
+"""What is cut with a picture, and stored at its size."""
 
 
 class Spec(NamedTuple):
@@ -25,13 +44,16 @@ class Spec(NamedTuple):
     """Over a whole dataset, None where sizes vary."""
     axes: tuple[str, ...]
     role: Role
+    is_reference: bool = False
+    """Whether its height and width are its own, and not those of its record's bucket."""
 
     def axis(self, name: str) -> int | None:
         return self.axes.index(name) if name in self.axes else None
 
     def to_field(self) -> dict[str, Any]:
         """What a manifest's field says, besides the type and the shape."""
-        return {"role": "codes" if self.role in PICTURE_ROLES else self.role, "axes": list(self.axes)}
+        field = {"role": "codes" if self.role in PICTURE_ROLES else self.role, "axes": list(self.axes)}
+        return {**field, "reference": True} if self.is_reference else field
 
 
 @functools.lru_cache(1024)
@@ -50,7 +72,7 @@ def _spec(field: dict[str, Any], model: dict[str, Any]) -> Spec:
     if role == "codes":
         role = {"vq": "codes", "kl": "moments", "pixels": "pixels"}[model["kind"]]
     axes = field["axes"] if "axes" in field else _format_1_axes(role, len(shape), model)
-    return Spec(field["dtype"], shape, tuple(axes), role)
+    return Spec(field["dtype"], shape, tuple(axes), role, field.get("reference", False))
 
 
 def _format_1_axes(role: str, rank: int, model: dict[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from jaxenc.errors import RequestError, SampleError
-from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, TIME, VIEW, Spec, specs_of
+from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, TIME, UNENCODED_ROLES, Spec, specs_of
 from jaxenc.inspect.record_text import value_range
 from jaxenc.models.tokenizer import Tokenizer
 from jaxenc.sources.sample import sniff
@@ -84,12 +84,16 @@ def frame_tiles(view: View, frames: np.ndarray, most: int) -> list[Tile]:
 
 
 def unencoded_tiles(record: Mapping[str, Any], specs: Mapping[str, Spec]) -> Iterator[Tile]:
-    """The masks and maps, and any picture or clip that is stored as a file. They need no model."""
+    """Masks, maps, pixels and alpha, and any picture or clip that is stored as a file. They need no model."""
     for name, spec in specs.items():
-        if spec.role == "mask" and VIEW in spec.axes:
-            yield from (_map_tile(view, f"{name}, view {n}") for n, view in enumerate(record[name]))
-        elif spec.role == "mask":
-            yield _map_tile(record[name], name)
+        for view in views_of(name, record[name], spec.axes) if spec.role in UNENCODED_ROLES else ():
+            label = ", ".join([name, *(f"{axis} {at}" for axis, at in view.place)])
+            if spec.role == "mask":
+                yield _map_tile(view.codes, label)
+            else:
+                frames = view.codes if view.is_clip else view.codes[None]
+                frames = frames[..., None].repeat(3, axis=-1) if spec.role == "alpha" else frames
+                yield from frame_tiles(view, frames, 2)
     for name, value in record.items():
         if isinstance(value, bytes) and (picture := _stored_picture(value)):
             width, height = picture.size

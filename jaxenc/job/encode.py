@@ -9,11 +9,20 @@ from jaxenc import progress
 from jaxenc.errors import OtherJob, RequestError
 from jaxenc.job import changes, sizes
 from jaxenc.job.convert import PictureRequest
-from jaxenc.job.fingerprint import CHECKED_APART, RULES, Job, as_stored, cutting_settings, signature
+from jaxenc.job.fingerprint import (
+    CHECKED_APART,
+    GIVEN_FRAMES,
+    RULES,
+    Job,
+    as_stored,
+    cutting_settings,
+    signature,
+)
 from jaxenc.job.finished import FinishedUnits
 from jaxenc.job.plan import Plan, RecordSize
 from jaxenc.job.request import with_new_names
 from jaxenc.job.settings import EncodeSettings, Encoding
+from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.pipeline.content import Signatures
 from jaxenc.pipeline.maker import RecordMaker
 from jaxenc.pipeline.record import source_name
@@ -34,6 +43,7 @@ class CallerCode:
     rows: Input | None = None
     transform: Transform | None = None
     features: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    host_features: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     identity: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -51,12 +61,17 @@ class EncodeRequest(PictureRequest):
             inputs = [code.rows] if code.rows else settings.reading.find_inputs(log)
         identity = {"rules": RULES} | settings.reading.identity()
         progress.phase("loading the model")
-        encoding, encoders = settings.encoding.load(log, code.features)
+        encoding, encoders = settings.encoding.load(log, code.features, code.host_features)
         progress.phase("planning")
         for encoder in encoders:
             identity |= encoder.identity
         for part in (encoding.geometry, encoding.clips, encoding.fields, encoding.decoding):
             identity |= dataclasses.asdict(part)
+        if not encoding.decoding.alpha_mask:  # So that a job which began before the flag existed resumes.
+            del identity["alpha_mask"]
+        assert isinstance(encoders[0], PictureEncoder)
+        if settings.encoding.clips.frames == encoders[0].frame_count(None):
+            identity[GIVEN_FRAMES] = encoding.clips.frames
         identity |= {"seed": encoding.seed, "store_dtype": encoding.store_dtype, **code.identity}
         identity |= encoding.text.caption_settings
         return cls(
@@ -77,7 +92,7 @@ class EncodeRequest(PictureRequest):
     def identity_of(self, encoder: int) -> dict[str, Any]:
         """The settings that decide what an encoder makes of its items."""
         names = [name for name in self.encoders[encoder].identity if name not in CHECKED_APART]
-        if encoder >= len(self.encoders) - len(self.code.features):
+        if encoder >= len(self.encoders) - len(self.code.features) - len(self.code.host_features):
             names.append("version")
         return {name: self.job.settings.get(name) for name in names}
 
@@ -154,7 +169,9 @@ class EncodeRequest(PictureRequest):
         cutting = (encoding.geometry, encoding.decoding, encoding.clips, encoding.seed)
         return RecordMaker(
             selection=self._selection(plan),
-            cutter=Cutter(*cutting, self.fields, text_encoding),
+            cutter=Cutter(
+                *cutting, self.fields, text_encoding, self.settings.encoding.clips.frames is not None
+            ),
             encoders=[encoder.prepare for encoder in self.encoders],
             captions=encoding.captions(plan.classes),
             transform=self.code.transform,

@@ -17,12 +17,15 @@ RULES = 3
 CHECKED_APART = ("text_field", "text_dtype")
 """Reuse compares the text itself and the stored type, not these settings."""
 
-_PICTURE_DEFAULTS = {
+GIVEN_FRAMES = "frames (as given)"
+"""Giving --frames makes animations clips, so its default value differs from its absence."""
+
+_PICTURE_DEFAULTS: dict[str, Any] = {
     field.name: json.loads(json.dumps(field.default))
     for part in (Geometry, Clips, Decoding)
     for field in dataclasses.fields(part)
-    if field.name not in ("record_geometry", "max_pixels")
-}
+    if field.name not in ("record_geometry", "max_pixels", "alpha_mask")
+} | {"reference_fields": [], GIVEN_FRAMES: None}
 
 
 @dataclasses.dataclass(frozen=True)

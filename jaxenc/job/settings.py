@@ -7,6 +7,8 @@ from typing import Any, Literal
 from jaxenc.errors import RequestError
 from jaxenc.format.floats import StoreDtype
 from jaxenc.models.encoders.features import FeatureEncoder
+from jaxenc.models.encoders.first_frame import FirstFrameEncoder
+from jaxenc.models.encoders.host_features import HostFeatureEncoder
 from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.models.encoders.protocol import Encoder
 from jaxenc.models.text.settings import TextSettings
@@ -20,6 +22,7 @@ from jaxenc.transforms.fields import Fields
 from jaxenc.transforms.geometry import Geometry
 from jaxenc.transforms.image import Decoding
 from jaxenc.transforms.video import Clips
+from jaxenc.transforms.video.stretch_lists import StretchLists
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,9 @@ class Encoding:
         "By default float32 for moments, and float16 for embeddings and features; bfloat16 for "
         "a language model's states before its final norm.",
     )
+    first_frame: bool = option(
+        False, "Add first_frame_moments, for Wan's image-to-video: of the clip with its later frames grey."
+    )
     seed: int = option(0, "Decides random crops and flips.")
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
     geometry: Geometry = dataclasses.field(default_factory=Geometry)
@@ -87,6 +93,7 @@ class Encoding:
         self,
         log: Log = lambda _: None,
         features: Mapping[str, Any] | None = None,
+        host_features: Mapping[str, Any] | None = None,
         *,
         text_weights: bool = True,
     ) -> tuple["Encoding", list[Encoder]]:
@@ -103,6 +110,8 @@ class Encoding:
             **shared,
         )
         encoders: list[Encoder] = [pictures]
+        if self.first_frame:
+            encoders.append(FirstFrameEncoder(pictures))
         if self.text.text_model:
             from jaxenc.models.encoders.text import load_text_encoder
 
@@ -111,12 +120,13 @@ class Encoding:
                     self.text, precision=self.precision, store_dtype=self.store_dtype, weights=text_weights
                 )
             )
-        for name, function in (features or {}).items():
-            encoders.append(
-                FeatureEncoder(name, function, geometry.sizes, store_dtype=self.store_dtype, **shared)
-            )
+        for kind, functions in ((FeatureEncoder, features), (HostFeatureEncoder, host_features)):
+            for name, function in (functions or {}).items():
+                encoders.append(kind(name, function, geometry.sizes, store_dtype=self.store_dtype, **shared))
         store_dtype = self.store_dtype
-        if len(encoders) == 1 and (tokenizer.role != "moments" or store_dtype == "float32"):
+        if len(encoders) == 1 + self.first_frame and (
+            tokenizer.role != "moments" or store_dtype == "float32"
+        ):
             if store_dtype and tokenizer.role != "moments":
                 log(f"warning: --store_dtype has no effect, since {tokenizer.name} gives integers.")
             store_dtype = None
@@ -156,6 +166,10 @@ class EncodeSettings(ConvertSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if times := self.encoding.clips.clip_times:
+            text_field = source_name(self.encoding.text.text_field, self.encoding.fields)
+            divide = StretchLists(times, text_field, self.reading.text_encoding)
+            object.__setattr__(self, "reading", dataclasses.replace(self.reading, divide=divide))
         downloads = self.reading.downloads
         if downloads.retry_urls and not self.reuse and not downloads.download_cache:
             raise RequestError("--retry_urls has no effect without --reuse or --download_cache")

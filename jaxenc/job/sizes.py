@@ -24,13 +24,17 @@ def record_size(
     """`typical` takes the largest bucket and whole clips. `least` takes the smallest, and no other fields."""
     layout, prepares = found.layout, [one.prepare for one in encoders if one.reads_pictures]
     usual = layout.images if layout.several else layout.images[:1]
-    sure = layout.required if layout.several else [min(layout.images, key=_is_clip)]
+    required = [name for name in layout.required if name in layout.images]
+    sure = required if layout.several else [min(layout.images, key=_is_clip)]
     smallest = min(encoding.geometry.sizes, key=math.prod)
     frames = 1 if encoding.clips.short_clips == "keep" else None
     typical, least = (
         task_bytes(task for prepare in prepares for task in prepare(sample))
         for sample in (blank_sample(encoding, usual), blank_sample(encoding, sure, smallest, frames))
     )
+    first = blank_sample(encoding, usual[:1]).pictures[0].views
+    channels = 3 * len(layout.pixels) + encoding.decoding.alpha_mask
+    typical += channels * len(first) * len(first[0]) * math.prod(first[0][0].shape[:2])
     text = RecordSize.of(list(_text_bytes(found, encoding, encoders, text_encoding)))
     usable = sum(not sample.problem for sample in found.samples)
     least = 0 if encoding.geometry.no_upscale else (least + text.least) * usable // len(found.samples)

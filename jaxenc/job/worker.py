@@ -131,7 +131,7 @@ class Worker:
         with contextlib.ExitStack() as trace:
             if request.settings.profile:
                 chunks = self._traced(chunks, trace, request.settings.profile)
-            encode_and_write(chunks, batcher, writer, meter)
+            encode_and_write(chunks, request.encoders, batcher, writer, meter)
         batcher.follow_the_others()
 
     def _traced(

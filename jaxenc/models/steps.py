@@ -4,7 +4,6 @@ Each comes with its weights, which it takes as an argument so that they aren't b
 A model's family chooses the network for the platform: its tuned one on a CPU, XLA's own layers elsewhere.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -85,17 +84,17 @@ def decode_chunk_step(
 
 
 def encode_clip_step(
-    model: Autoencoder, pixel_range: PixelRange, precision: Precision, platform: str
+    model: Autoencoder, pixel_range: PixelRange, precision: Precision, platform: str, frames: int = 1
 ) -> tuple[EncodeFn, Any]:
     """`encode_step` for a causal model's clips: uint8 `[n, T, H, W, 3]` -> moments `[n, t, h, w, 2c]`.
 
-    It scans the chunks, so only the clip's pixels and moments grow with its length.
+    It scans the chunks, so only the clip's pixels and moments grow with its length. A clip of one frame
+    is continued to `frames` frames with mid-grey, which is 0 in -1..1, and which no uint8 holds.
     """
-    encode_chunk, params = encode_chunk_step(model, pixel_range, precision, platform)
-    stride = model.architecture.time_stride
+    params = steps_of(model.architecture).chunk_encoder(model, precision, platform)
 
     def encode(encoder: Any, clips: jax.Array) -> tuple[jax.Array, jax.Array]:
-        moments = _chunk_by_chunk(functools.partial(encode_chunk, encoder), clips, stride)
+        moments = _chunk_by_chunk(encoder, clips, pixel_range, model.architecture.time_stride, frames)
         return moments, jnp.isfinite(moments).all(axis=(1, 2, 3, 4))
 
     return for_platform(encode, platform), params
@@ -124,41 +123,55 @@ def encode_flat_clip_step(
     precision: Precision,
     platform: str,
     sizes: tuple[flat.Size, ...],
+    frames: int = 1,
 ) -> tuple[EncodeFn, Any]:
     """`encode_clip_step` for clips of flat items. The latent frames lie end to end, before all padding."""
     shape = model.architecture
 
     def encode(encoder: Any, clips: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def encode_chunk(frames: jax.Array, history: Any) -> tuple[jax.Array, Any]:
-            return encoder(scale_pixels(frames, pixel_range), size, history)
-
-        moments = _chunk_by_chunk(encode_chunk, clips, shape.time_stride)
-        n, frames, room, channels = moments.shape
+        moments = _chunk_by_chunk(
+            lambda chunk, history: encoder(chunk, size, history),
+            clips,
+            pixel_range,
+            shape.time_stride,
+            frames,
+        )
+        n, length, room, channels = moments.shape
         area = (size // shape.stride).prod(axis=1, keepdims=True)
-        frame, position = jnp.divmod(jnp.arange(frames * room, dtype=jnp.int32)[None], area)
+        frame, position = jnp.divmod(jnp.arange(length * room, dtype=jnp.int32)[None], area)
         moments = take_rows(moments.reshape(n, -1, channels), frame * room + position)
         return moments, jnp.isfinite(moments).all(axis=(1, 2))
 
     params = steps_of(shape).flat_chunk_encoder(model, precision, platform, sizes)
-    return _for_flat_items(encode, shape, platform), params
+    return _for_flat_items(encode, shape, platform, frames), params
 
 
 def _chunk_by_chunk(
-    encode_chunk: Callable[[jax.Array, Any], Any], clips: jax.Array, stride: int
+    encode_chunk: Callable[[jax.Array, Any], Any],
+    clips: jax.Array,
+    pixel_range: PixelRange,
+    stride: int,
+    frames: int,
 ) -> jax.Array:
+    n, given, *frame = clips.shape
+
     def advance(history: Any, start: jax.Array) -> tuple[Any, jax.Array]:
-        frames = jax.lax.dynamic_slice_in_dim(clips, start, stride, axis=1, allow_negative_indices=False)
-        moments, history = encode_chunk(frames, history)
+        if given == 1:
+            chunk = jnp.full((n, stride, *frame), 0.5 if pixel_range == "unit" else 0.0, jnp.float32)
+        else:
+            chunk = jax.lax.dynamic_slice_in_dim(clips, start, stride, axis=1, allow_negative_indices=False)
+            chunk = scale_pixels(chunk, pixel_range)
+        moments, history = encode_chunk(chunk, history)
         return history, moments[:, 0]
 
-    moments, history = encode_chunk(clips[:, :1], None)
-    if clips.shape[1] > 1:
-        _, later = jax.lax.scan(advance, history, jnp.arange(1, clips.shape[1], stride))
+    moments, history = encode_chunk(scale_pixels(clips[:, :1], pixel_range), None)
+    if (length := frames if given == 1 else given) > 1:
+        _, later = jax.lax.scan(advance, history, jnp.arange(1, length, stride))
         moments = jnp.concatenate([moments, later.swapaxes(0, 1)], axis=1)
     return moments
 
 
-def _for_flat_items(fn: Callable[..., Any], shape: Architecture, platform: str) -> EncodeFn:
+def _for_flat_items(fn: Callable[..., Any], shape: Architecture, platform: str, frames: int = 1) -> EncodeFn:
     """`fn` takes the weights, pixels and sizes. A CPU skips the blank items that pad a batch."""
 
     def encode(params: Any, items: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -168,8 +181,9 @@ def _for_flat_items(fn: Callable[..., Any], shape: Architecture, platform: str) 
             return fn(params, pixels, jnp.maximum(size, shape.stride))
 
         def blank() -> tuple[jax.Array, jax.Array]:
-            frames = 1 + (sizes.size // 2 - 1) // shape.time_stride
-            length = frames * pixels.shape[-2] // shape.stride**2
+            given = sizes.size // 2
+            latent_frames = 1 + ((frames if given == 1 else given) - 1) // shape.time_stride
+            length = latent_frames * pixels.shape[-2] // shape.stride**2
             if shape.codebook_size:
                 return jnp.zeros((1, length), jnp.int32), jnp.ones(1, bool)
             return jnp.zeros((1, length, 2 * shape.embed_dim), jnp.float32), jnp.ones(1, bool)

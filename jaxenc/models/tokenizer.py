@@ -81,6 +81,7 @@ def load_tokenizer(
         scale=stated.scale,
         shift=None if stated.scale is None else stated.shift or 0.0,
         statistics=stated.statistics,
+        takes_first_frame=bool(stated.takes_first_frame),
         guesses=tuple(stated.guesses.values()),
         autoencoder=autoencoder,
         weights_hash=weight_hash.hash_weights(architecture, checkpoint.weights),
@@ -108,6 +109,8 @@ class Tokenizer:
     """In place of one scale and shift, for a model whose latents are normalised by channel."""
     time_stride: int = 1
     """A causal video model takes `1 + time_stride * k` frames to `1 + k`. It is 1 for a 2-D model."""
+    takes_first_frame: bool = dataclasses.field(default=False, repr=False)
+    """Whether `--first_frame` gives what its image-to-video models are conditioned on."""
     guesses: tuple[str, ...] = ()
     """What the model's files didn't state and was assumed, in words."""
     weights_hash: str

@@ -30,20 +30,23 @@ class Signatures(NamedTuple):
 class Content(NamedTuple):
     pictures: bytes
     masks: int = 0
+    """Of the masks, and of the pictures that are stored only as pixels."""
 
 
 def of_sample(sample: Sample, roles: Roles, stretch: str) -> Content:
     """`stretch` says which part of a clip the sample names, or is empty."""
-    pictures = _joined([_of_field(sample, field) for field in roles.images], stretch)
-    if not roles.masks:
-        return Content(pictures)
-    return Content(pictures, xxh3_64_intdigest(b"".join(_of_field(sample, field) for field in roles.masks)))
+    pictures = _joined([_in_role(_of_field(sample, field), field) for field in roles.images], stretch)
+    others = [_in_role(_of_field(sample, field), field) for field in (*roles.controls, *roles.masks)]
+    return Content(pictures, xxh3_64_intdigest(b"".join(others)) if others else 0)
 
 
 def of_transformed(decoded: Iterable[Decoded]) -> Content:
     """A caller's transform may make anything of a sample, so what it returned stands for the bytes."""
-    pictures = (one for one in decoded if not one.is_mask)
-    digests = [_joined(list(map(_of_pixels, one.frames)), f"transformed {one.is_clip}") for one in pictures]
+    pictures = (one for one in decoded if not one.is_mask and one.field.is_encoded)
+    digests = [
+        _in_role(_joined(list(map(_of_pixels, one.frames)), f"transformed {one.is_clip}"), one.field)
+        for one in pictures
+    ]
     return Content(_joined(digests, ""))
 
 
@@ -55,7 +58,7 @@ def address_of(sample: Sample, roles: Roles, urls: dict[str, str], stretch: str)
             return xxh3_128_digest(urls[field.source].encode(errors="surrogatepass"))
         return _of_field(sample, field)
 
-    digests = [named(field) for field in (*roles.images, *roles.masks)]
+    digests = [_in_role(named(field), field) for field in roles.fields]
     return _joined(digests, f"address {len(roles.masks)} {stretch}")
 
 
@@ -88,6 +91,10 @@ def _joined(digests: list[bytes], remark: str) -> bytes:
     if len(digests) == 1 and not remark:
         return digests[0]
     return xxh3_128_digest(b"".join(digests) + remark.encode())
+
+
+def _in_role(digest: bytes, field: MediaField) -> bytes:
+    return _joined([digest], "control" if not field.is_encoded else "reference" if field.is_reference else "")
 
 
 def _of_field(sample: Sample, field: MediaField) -> bytes:

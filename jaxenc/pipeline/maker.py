@@ -15,6 +15,7 @@ from jaxenc.models.encoders.protocol import CutSample, Picture, Task
 from jaxenc.pipeline import content
 from jaxenc.pipeline.content import Content, Signatures
 from jaxenc.pipeline.item import Item, each
+from jaxenc.pipeline.picture_fields import picture_fields
 from jaxenc.pipeline.prepare import Cost, Draft, Maker
 from jaxenc.pipeline.record import Outputs, Record, renamed, source_name
 from jaxenc.pipeline.selection import Selection
@@ -75,7 +76,7 @@ class RecordMaker(Maker):
         held = [sample.columns.get(name) for name in self.selection.layout.columns]
         extensions = [member.rpartition(".")[2] for member in sample.members]
         extensions += (cells.extension(cells.reference(cell) or "") for cell in held)
-        is_clip = not CLIPS.isdisjoint(extensions)
+        is_clip = not (CLIPS | {"gif", "webp"} if self.cutter.animations else CLIPS).isdisjoint(extensions)
         decoding = 0
         if with_decoding:
             files: list[Any] = [it for name, it in sample.members.items() if name.rpartition(".")[2] in MEDIA]
@@ -114,7 +115,7 @@ class RecordMaker(Maker):
             chosen.append((own, address, given := self.given(same, own)))
             return given.origin
 
-        for cut in self.cutter.cuts(sample, self.selection.layout.roles(sample), self.transform, origin_of):
+        for cut in self.cutter.cuts(sample, self.selection.layout, self.transform, origin_of):
             yield cut and CutRecord(sample, cut, *chosen.pop())
 
     def given(self, sample: Sample, known: Content) -> Given:
@@ -140,14 +141,17 @@ class RecordMaker(Maker):
             made = made._replace(cut=made.cut._replace(view=self.captions.rewritten(made.cut.view)))
         view, cut, new_names = made.cut.view, made.cut, self.cutter.fields.new_names
         values = self.cutter.fields.select(view)
-        outputs, names, text = self._outputs(made)
+        layout, has_views = self.selection.layout, bool(self.cutter.geometry.view_shape)
+        read = layout.roles(made.sample).images
+        pictures, unencoded = picture_fields(cut.pictures, read, layout, new_names, has_view_axis=has_views)
+        outputs, names, text = self._outputs(made, pictures)
         outputs.reserve(values)
         arrays: list[tuple[str, np.ndarray, Any]] = [(name, *field) for name, field in cut.geometry.items()]
         for field, mask, spec in cut.masks:
             if field.is_column:
                 values.pop(new_names.get(field.name, field.name), None)
             arrays.append((field.name, mask, spec))
-        for name, array, described in arrays:
+        for name, array, described in (*arrays, *unencoded):
             fields.add(values, new_names.get(name, name), array)
             if described:
                 outputs.specs.append((new_names.get(name, name), described))
@@ -156,7 +160,7 @@ class RecordMaker(Maker):
         form = digests.Form(
             self.signatures.cut,
             cut.pictures[0].views[0][0].shape[:2],
-            tuple([len(views[0]) if is_clip else 0 for _, views, is_clip in cut.pictures]),
+            tuple([len(picture.views[0]) if picture.is_clip else 0 for picture in pictures]),
             tuple(zip(self.signatures.encoders, names, strict=True)),
             tuple([new_names.get(field.name, field.name) for field, _, _ in cut.masks]),
             tuple([new_names.get(name, name) for name in cut.geometry]),
@@ -165,15 +169,11 @@ class RecordMaker(Maker):
         )
         return outputs.record(values, view.sample.notes, cut.bucket, self._digest(made, text), form)
 
-    def _outputs(self, made: CutRecord) -> tuple[Outputs, list[tuple[str, ...]], bytes]:
+    def _outputs(
+        self, made: CutRecord, pictures: list[Picture]
+    ) -> tuple[Outputs, list[tuple[str, ...]], bytes]:
         """Also each encoder's fields, and the digest of the text."""
-        view, layout, pictures = made.cut.view, self.selection.layout, []
-        own = layout.roles(made.sample).images
-        for field, views, is_clip in made.cut.pictures:
-            is_named = layout.several or field not in own
-            name = field.name if is_named else "video" if is_clip else "image"
-            name = self.cutter.fields.new_names.get(name, name)
-            pictures.append(Picture(name, views, bool(self.cutter.geometry.view_shape), is_clip))
+        view = made.cut.view
         shown = CutSample(
             pictures, lambda name: view.lookup(source_name(name, self.cutter.fields)), view.sample.notes
         )

@@ -8,10 +8,12 @@ import grain
 
 from jaxenc.fetch.download import Downloads
 from jaxenc.format.records import import_protobuf
+from jaxenc.models.encoders.protocol import Encoder
 from jaxenc.pipeline import downloads
 from jaxenc.pipeline.batching import Batcher
 from jaxenc.pipeline.chunks import Chunk, in_chunks
 from jaxenc.pipeline.grain_stage import GrainStage
+from jaxenc.pipeline.host_steps import with_host_steps
 from jaxenc.pipeline.item import Item, Stage
 from jaxenc.pipeline.meter import Meter
 from jaxenc.pipeline.prepare import Maker, make_records
@@ -61,9 +63,16 @@ def _chunks(units: Iterable[tuple[int, Unit]], work: Work) -> Iterable[Chunk]:
     return in_chunks(make_records(work.maker, work.threads, work.budget, items))  # Decode, cut, serialize.
 
 
-def encode_and_write(chunks: Iterable[Chunk | None], batcher: Batcher, writer: Writer, meter: Meter) -> None:
+def encode_and_write(
+    chunks: Iterable[Chunk | None],
+    encoders: Sequence[Encoder],
+    batcher: Batcher,
+    writer: Writer,
+    meter: Meter,
+) -> None:
     """The second half. While the devices run one batch, the next is packed and the last is written."""
-    for encoded in meter.timed(batcher.encode(meter.timed(chunks, "input")), "input and device"):
+    results = with_host_steps(batcher.encode(meter.timed(chunks, "input")), encoders)
+    for encoded in meter.timed(results, "input and device"):
         writer.add(encoded)
         meter.count(encoded.chunk)
         del encoded  # Or a large chunk would be held while the next is waited for.

@@ -108,7 +108,7 @@ class OpenShard:
         return len(self._index)
 
     def add(self, encoded: Encoded, overflow_reasons: Sequence[str]) -> None:
-        skips, signature, alike = [], None, [0]
+        skips, signature, alike, references = [], None, [0], 0
         for sample in completed(encoded, overflow_reasons):
             if isinstance(sample, Skip):
                 skips.append(sample)
@@ -122,8 +122,9 @@ class OpenShard:
             if record.signature is not signature:  # Most records share theirs with the one before.
                 signature, alike = record.signature, self._signatures.setdefault(record.signature, [0])
                 self._specs.update(record.specs)
+                references = index.references_hash(record.specs, signature)
             alike[0] += 1
-            self._index.add(record.key, record.bucket)
+            self._index.add(record.key, record.bucket, references)
             self.further += record.is_further
             if record.files_stamp is not None and not record.is_further:
                 self.files = ((self.files or 0) + record.files_stamp) % 2**63

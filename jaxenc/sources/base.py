@@ -103,6 +103,8 @@ class Context:
     """For `rewrite`: the fields that the records have."""
     is_filtered: Callable[[Sample], bool] | None = None
     """Whether `--where` is sure to leave a sample out, so that its clip needn't be read for a digest."""
+    divide: Callable[[Sample], Iterator[Sample]] | None = None
+    """Makes a sample of each stretch that a row lists for `--clip_times`."""
     nested: bool = False
     """While planning: whether the tars are tars of tars."""
     few_inputs: bool = True

@@ -114,7 +114,8 @@ class Reader:
         digester = Digester(self.context, hashes_clips=hashes_clips)
         index = index if unit.origin is None else unit.origin
         with contextlib.closing(source.read(unit)) as samples:
-            for sample in itertools.islice(samples, unit.limit):
+            rows, divide = itertools.islice(samples, unit.limit), self.context.divide
+            for sample in itertools.chain.from_iterable(map(divide, rows)) if divide else rows:
                 labels.apply(sample, source.input, self.context)  # After --join, which may bring a label.
                 seen.count, seen.digest = seen.count + 1, digester.digest(sample, seen.digest)
                 if seen.count == tally.count and seen != tally:

@@ -191,36 +191,70 @@ def _start(cell: Any) -> Any:
     return cell[:4096] if isinstance(cell, bytes) and sniff(cell[:16]) else cell
 
 
-def settle(samples: Sequence[Sample], images: tuple[str, ...], masks: tuple[str, ...]) -> Layout | None:
-    """`images` and `masks` are the user's choice, if any. None if no sample has a picture."""
+def settle(
+    samples: Sequence[Sample],
+    images: tuple[str, ...],
+    masks: tuple[str, ...],
+    references: tuple[str, ...] = (),
+    pixels: tuple[str, ...] = (),
+    *,
+    has_transform: bool = False,
+) -> Layout | None:
+    """The names are the user's choice, if any. None if no sample has a picture."""
     rows = [sample for sample in samples if not member_fields(tuple(sample.members), ())]
     present = dict.fromkeys(name for sample in rows for name in sample.columns)
-    named = [name for name in present if MediaField(name, name).answers_to(images + masks)]
+    chosen = images + references + pixels
+    named = [name for name in present if MediaField(name, name).answers_to(chosen + masks)]
     columns = named if images else list(dict.fromkeys(media_columns(rows) + named))
-    seen: collections.Counter[str] = collections.Counter()
+    seen, controls = collections.Counter[str](), collections.Counter[str]()
     each = [
         media_fields(tuple(s.members), [name for name in columns if name in s.columns and s in rows], masks)
         for s in samples
     ]
     every = [field for fields in each for field in fields]
     known_masks = [*masks, *{field.name for fields in each for field in fields if is_mask(field, fields)}]
+    each = [
+        [it for it in fields if it.answers_to(chosen) or not it.answers_to(known_masks)] for fields in each
+    ]
+    unencoded = pixels if images or any(len(fields) > 1 for fields in each) else ()
     several, usable = len(images) > 1, 0
-    for fields in each:
-        fields = [field for field in fields if field.answers_to(images) or not field.answers_to(known_masks)]
+    for pictures in each:
+        fields = [field for field in pictures if field.answers_to(images) or not field.answers_to(unencoded)]
         clips = sum(field.extension in CLIPS for field in fields)
         several = several or clips > 1 or len(fields) - clips > 1
         seen.update(field.name for field in fields)
+        controls.update(field.name for field in pictures if field not in fields)
         usable += bool(fields)
-    for flag, names in (("image_fields", images), ("mask_fields", masks)):
+    own_references = [it.name for it in every if it.name in seen and it.answers_to(references)]
+    several = several or bool(own_references)
+    flags = {"image_fields": images, "mask_fields": masks}
+    if not has_transform:  # It may add pictures. `image` and `video` also stand for a sample's only one.
+        flags["reference_fields"] = references
+        flags["pixel_fields"] = tuple(it for it in pixels if several or it.lower() not in ("image", "video"))
+    for flag, names in flags.items():
         for name in names:
             if samples and not any(field.answers_to([name]) for field in every):
                 raise RequestError(
                     f"--{flag}: the first samples have no {name!r}, only {members_seen(samples)}"
                 )
-    if not seen:
+    if not seen and not controls:
         return None
-    required = tuple(name for name, count in seen.items() if several and 2 * count > usable)
-    found = [field.name for field in every if field.name not in seen and not field.answers_to(masks)]
+    if seen.keys() <= {*own_references}:
+        raise RequestError(
+            "--reference_fields and --pixel_fields leave the samples no picture of their own. One must be no "
+            "reference; and if --pixel_fields names it, --image_fields must too"
+        )
+    usual = [name for name, count in (seen + controls).items() if 2 * count > usable]
+    required = [*images, *(name for name in usual if name in controls or name in own_references)]
+    if several and not images:
+        required = usual
+    if images:
+        images += tuple(dict.fromkeys(name for name in own_references if name not in images))
+    found = [
+        it.name
+        for it in every
+        if it.name not in seen and it.name not in controls and not it.answers_to(masks)
+    ]
     sidecars = {
         member
         for s in samples
@@ -230,11 +264,13 @@ def settle(samples: Sequence[Sample], images: tuple[str, ...], masks: tuple[str,
     }
     return Layout(
         images=images or tuple(seen),
-        required=images or required,
+        required=tuple(required),
         masks=(*masks, *dict.fromkeys(found)),
         columns=tuple(columns),
         several=several,
         sidecars=tuple(sorted(sidecars)),
+        references=references,
+        pixels=pixels,
     )
 
 

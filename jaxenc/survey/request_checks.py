@@ -65,8 +65,7 @@ def require_no_stray_maps(
     """A later sample that has such an array is skipped."""
     for sample in samples:
         with contextlib.suppress(SampleError):
-            roles = layout.roles(sample)
-            taken = [field.source for field in (*roles.images, *roles.masks)]
+            taken = [field.source for field in layout.roles(sample).fields]
             view = FieldView(sample, reading.text_encoding, taken)
             for name in view.sources:
                 if problem := fields.uncropped_map(view, name):
@@ -77,7 +76,8 @@ def field_warnings(fields: Fields, samples: list[Sample], layout: Layout) -> Ite
     """Of flags that may have no effect. These aren't errors, since a field may first appear later."""
     seen = dict.fromkeys(name for sample in samples for name in FieldView(sample, None).sources)
     known = {"key", "input_ids", "source_shard", "image", "video", *layout.images, *layout.masks}
-    known |= {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments")}
+    known |= {"alpha", "first_frame", *layout.references, *layout.pixels}
+    known |= {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments", "pixels", "alpha")}
     known.update(seen, fields.new_names.values(), *(s.columns.keys() | s.members.keys() for s in samples))
     for name in (*fields.keep, *fields.drop, *fields.new_names, *fields.arrays):
         if name not in known:

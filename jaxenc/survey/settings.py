@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from jaxenc import progress
 from jaxenc.errors import RequestError, SampleError
 from jaxenc.fetch import templates
 from jaxenc.fetch.download import Downloads
-from jaxenc.options import option, require_at_least, required
+from jaxenc.options import changed_from_default, option, require_at_least, required
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.formats import NAMED_FORMATS
 from jaxenc.sources.join_settings import Joins
@@ -57,6 +57,14 @@ class InputSettings:
     )
     image_fields: tuple[str, ...] = option((), "The members or columns to encode. By default all pictures.")
     mask_fields: tuple[str, ...] = option((), "The members or columns that are segmentation masks.")
+    reference_fields: tuple[str, ...] = option(
+        (), "Pictures that needn't line up with the sample's own. Each gets the bucket nearest its own shape."
+    )
+    pixel_fields: tuple[str, ...] = option(
+        (),
+        "Pictures to store as NAME_pixels. One is also encoded only if it is the sample's only picture, or "
+        "--image_fields names it.",
+    )
     path_template: str | None = option(None, "Builds a picture's path from a row: 'images/{id:06d}.jpg'.")
     text_encoding: str | None = option(
         None, "The encoding of all the input's text, such as utf-16 or cp1252. By default UTF-8."
@@ -67,10 +75,15 @@ class InputSettings:
     joins: Joins = dataclasses.field(default_factory=Joins)
     access: Access = dataclasses.field(default_factory=Access)
     downloads: Downloads = dataclasses.field(default_factory=Downloads)
+    divide: Callable[[Sample], Iterator[Sample]] | None = None
+    """No flag: `encode` sets it from --clip_times."""
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit, shard_size=self.shard_size)
         self.names_used()
+        for flag in ("reference_fields", "pixel_fields"):
+            if both := {*map(str.lower, getattr(self, flag))} & {*map(str.lower, self.mask_fields)}:
+                raise RequestError(f"{min(both)} is in both --mask_fields and --{flag}; name it in one")
         for flag in ("text_encoding", "name_encoding"):
             try:
                 "a".encode(getattr(self, flag) or "utf-8")
@@ -99,6 +112,7 @@ class InputSettings:
     def identity(self) -> dict[str, Any]:
         """What decides the output, by flag name."""
         settings = {name: getattr(self, name) for name in _STORED_AS_GIVEN}
+        settings |= changed_from_default(self, "reference_fields", "pixel_fields")
         settings["path_template"] = self.path_template and templates.stored_template(self.path_template)
         if self.classes is not None:
             digest = hashlib.sha256("\n".join(self.listed_classes).encode()).hexdigest()[:16]
@@ -129,6 +143,7 @@ class InputSettings:
         self, layout: Layout | None = None, classes: Sequence[str] = (), *, salvage: bool = False
     ) -> Context:
         fields = (*layout.images, *layout.masks) if layout else (*self.image_fields, *self.mask_fields)
+        fields += (*self.reference_fields, *self.pixel_fields)
         measured = layout.measured if layout else ()
         return Context(
             access=self.access,
@@ -145,6 +160,7 @@ class InputSettings:
             is_filtered=functools.partial(is_filtered, self.where, measured, self.text_encoding)
             if self.where
             else None,
+            divide=self.divide,
             labels=self.labels,
             listed_classes=self.listed_classes,
         )

@@ -62,7 +62,7 @@ def survey(
         request_checks.require_listed_labels(look)
         request_checks.require_no_stray_mask(look, decodes=fields is not None)
         request_checks.require_comparable(reading, samples, classes)
-        found = _settle_layout(look)
+        found = _settle_layout(look, has_transform)
         one_split = split_checks.require_one_split(look)
         request_checks.require_no_mask_folder(look)
         warnings = [*split_checks.warnings(look), *request_checks.label_warnings(look)]
@@ -89,10 +89,11 @@ def survey(
     return Survey(units, found, classes, look.sample_bytes, kept, one_split, samples)
 
 
-def _settle_layout(look: FirstLook) -> layout.Layout:
+def _settle_layout(look: FirstLook, has_transform: bool) -> layout.Layout:
     reading, inputs, samples = look.reading, look.inputs, look.samples
     chosen = reading.image_fields or ((layout.TEMPLATE,) if reading.path_template else ())
-    if found := settle(samples, chosen, reading.mask_fields):
+    names = (chosen, reading.mask_fields, reading.reference_fields, reading.pixel_fields)
+    if found := settle(samples, *names, has_transform=has_transform):
         return dataclasses.replace(found, measured=look.measured)
     where = inputs[0].url if len(inputs) == 1 and inputs[0].format == "folder" else inputs[0].name
     if len(inputs) > 1:
@@ -121,7 +122,7 @@ def _has_clip(sample: Sample, found: layout.Layout) -> bool:
 
 def _first_inputs(limit: int, inputs: list[Input], units: list[Unit], context: Context) -> list[Unit]:
     """The units that `--limit` reaches. A tar doesn't say how many samples it has, so they are counted."""
-    reader = Reader(inputs, dataclasses.replace(context, salvage=True))
+    reader = Reader(inputs, dataclasses.replace(context, salvage=True, divide=None))
     room, kept = limit, list[Unit]()
     for index, unit in enumerate(units):
         count, input = unit.size, inputs[unit.input]

@@ -17,9 +17,9 @@ from jaxenc.transforms import image, media, video
 from jaxenc.transforms.fields import Fields, FieldView
 from jaxenc.transforms.geometry import Draw, Geometry
 from jaxenc.transforms.image.masks import decode_mask
-from jaxenc.transforms.layout import MediaField, Roles
+from jaxenc.transforms.layout import Layout, MediaField, Roles
 from jaxenc.transforms.media import Decoded
-from jaxenc.transforms.shared_crop import SharedCrop
+from jaxenc.transforms.shared_crop import Cropped, SharedCrop
 from jaxenc.transforms.user_transform import Transform, transformed
 
 GEOMETRY_FIELDS = ("original_size", "crop_top_left", "flipped")
@@ -32,19 +32,13 @@ ChooseOrigin = Callable[[Sample, int, list[Decoded] | None], Origin | None]
 """Given the record's sample, the clip's number and what a transform returned: what seeds the crop."""
 
 
-class Cropped(NamedTuple):
-    field: MediaField
-    views: list[list[np.ndarray]]
-    """The frames of each view."""
-    is_clip: bool
-
-
 class Cut(NamedTuple):
     """All that one record is made from."""
 
     view: FieldView
     """The other fields, after any transform. Its sample has the record's key, and all of its notes."""
     pictures: list[Cropped]
+    """The sample's own come first."""
     masks: list[tuple[MediaField, np.ndarray, Spec]]
     bucket: int
     geometry: dict[str, tuple[Any, Spec | None]]
@@ -65,6 +59,8 @@ class Cutter:
     seed: int
     fields: Fields
     text_encoding: str | None
+    animations: bool = False
+    """Whether an animated GIF or WebP is a clip. If not, it gives its first frame."""
 
     def __post_init__(self) -> None:
         if self.decoding.to_srgb is None and self.geometry.crop == "adm":  # Its baseline ignores profiles.
@@ -73,7 +69,7 @@ class Cutter:
     def cuts(
         self,
         sample: Sample,
-        roles: Roles,
+        layout: Layout,
         transform: Transform | None = None,
         choose_origin: ChooseOrigin | None = None,
     ) -> Iterator[Cut | None]:
@@ -85,7 +81,7 @@ class Cutter:
         try:
             for clip in itertools.count():
                 own = dataclasses.replace(sample, notes=[*sample.notes]) if self.clips.most > 1 else sample
-                yield self._next_cut(own, roles, videos, clip, transform, choose_origin)
+                yield self._next_cut(own, layout, videos, clip, transform, choose_origin)
                 if not videos.readers or clip + 1 >= self.clips.most:
                     return
         except video.NoMoreClips:
@@ -112,7 +108,7 @@ class Cutter:
 
     def view(self, sample: Sample, roles: Roles) -> FieldView:
         """The fields beside the pictures. They include a picture's path or URL, but never its bytes."""
-        taken = [field.source for field in (*roles.images, *roles.masks) if media.is_replaced(sample, field)]
+        taken = [field.source for field in roles.fields if media.is_replaced(sample, field)]
         return FieldView(sample, self.text_encoding, taken)
 
     def mask_spec(self, mask: np.ndarray) -> Spec:
@@ -122,17 +118,18 @@ class Cutter:
     def _next_cut(
         self,
         sample: Sample,
-        roles: Roles,
+        layout: Layout,
         videos: video.OpenVideos,
         clip: int,
         transform: Transform | None,
         choose_origin: ChooseOrigin | None,
     ) -> Cut | None:
         notes: list[Note] = []
+        roles = layout.roles(sample)
         view, returned = self.view(sample, roles), None
         decoded = self._decode(sample, self.kept(roles), videos, notes)
         if transform:
-            changed = transformed(transform, view, self.fields.drop, decoded, self.decoding)
+            changed = transformed(transform, view, self.fields.drop, decoded, self.decoding, layout)
             if changed is None:
                 return None
             view, returned = changed
@@ -159,17 +156,26 @@ class Cutter:
         self, sample: Sample, roles: Roles, videos: video.OpenVideos, notes: list[Note]
     ) -> Iterator[Decoded]:
         """One at a time, so that only one need be in memory at its full size."""
-        for field in (*roles.images, *roles.masks):
+        for field in roles.fields:
             data: Any = media.content(sample, field)
             try:
                 if field in roles.masks:
                     yield self._decode_mask(field, data)
-                elif media.may_be_clip(data, field) and (frames := videos.next_clip(field, data, notes)):
+                elif frames := self._next_clip(field, data, videos, notes):
                     yield Decoded(field, frames, is_clip=True)
                 else:
                     yield self._decode_still(field, media.in_memory(data))
             except SampleError as error:
                 raise media.blamed(field, error) from None
+
+    def _next_clip(
+        self, field: MediaField, data: Any, videos: video.OpenVideos, notes: list[Note]
+    ) -> Iterator[Image.Image] | None:
+        """None for a still."""
+        is_video = media.may_be_clip(data, field)
+        if is_video or (self.animations and image.is_animated(data)):
+            return videos.next_clip(field, data, notes, is_animation=not is_video)
+        return None
 
     def _decode_still(self, field: MediaField, data: bytes | Image.Image) -> Decoded:
         if not self.geometry.reduced_decode:
@@ -196,7 +202,9 @@ class Cutter:
                     mask = crop.mask(*one.frames)
                     masks.append((one.field, mask, self.mask_spec(mask)))
                 else:
-                    pictures.append(Cropped(one.field, crop.picture(one), one.is_clip))
+                    pictures.append(
+                        crop.picture(one, with_alpha=self.decoding.alpha_mask and one.field.is_own)
+                    )
             except SampleError as error:
                 raise media.blamed(one.field, error) from None
         recorded = self._geometry_fields(crop) if self.geometry.record_geometry else {}

@@ -181,21 +181,22 @@ class Geometry:
         draw: Draw,
         *,
         extent: tuple[float, float] | None = None,
-        mask_of: tuple[float, float] | None = None,
+        like: tuple[float, float] | None = None,
+        mask: bool = False,
     ) -> list[np.ndarray]:
         """One `[H, W, ...]` array for each view. `extent` is the image's size, if that has a fraction.
 
-        A mask is resized to what its picture is resized to. `mask_of` is that picture's extent.
+        To line up with another picture, it is resized to what that one is. `like` is that picture's extent.
         """
         rows, columns = self.size
         if isinstance(image, np.ndarray):
-            if self._keeps_its_own_size and image.shape[:2] == self.size:
+            if self._keeps_its_own_size and image.shape[:2] == self.size and like in (None, (columns, rows)):
                 return [image]
             image = Image.fromarray(image)
-        extent, mask = extent or image.size, mask_of is not None
-        if self._keeps_its_own_size and (mask_of or extent) == image.size == (columns, rows):
+        extent = extent or image.size
+        if self._keeps_its_own_size and (like or extent) == image.size == (columns, rows):
             return [np.asarray(image)]
-        width, height = self.resized(*(mask_of or extent))
+        width, height = self.resized(*(like or extent))
         if width < columns or height < rows:
             raise SampleError(f"{height}x{width} pixels are too few for a crop of {rows}x{columns}")
         resample = Image.Resampling["NEAREST" if mask else self.resize_filter.upper()]

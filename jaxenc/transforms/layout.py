@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -36,6 +36,15 @@ class MediaField(NamedTuple):
     source: str
     """The member or column."""
     is_column: bool = False
+    is_reference: bool = False
+    """Whether it is cut by its own shape, and needn't line up with the sample's other pictures."""
+    is_encoded: bool = True
+    """False for a control picture, which is stored only as pixels."""
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is one of the pictures that the sample is of."""
+        return self.is_encoded and not self.is_reference
 
     @property
     def extension(self) -> str:
@@ -48,14 +57,21 @@ class MediaField(NamedTuple):
 
 class Roles(NamedTuple):
     images: tuple[MediaField, ...]
+    """Those that are encoded, with any references last."""
     masks: tuple[MediaField, ...]
+    controls: tuple[MediaField, ...] = ()
+    """Those that are stored only as pixels."""
+
+    @property
+    def fields(self) -> tuple[MediaField, ...]:
+        return *self.images, *self.controls, *self.masks
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     images: tuple[str, ...] = ()
     required: tuple[str, ...] = ()
-    """The images without which a sample is skipped. One that most samples lack is optional."""
+    """The pictures without which a sample is skipped. One that most samples lack is optional."""
     masks: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     """The columns that hold or point to any of those."""
@@ -65,6 +81,24 @@ class Layout:
     """The other members that were seen."""
     measured: tuple[str, ...] = ()
     """The names in `--where` that stand for the picture's own size."""
+    references: tuple[str, ...] = ()
+    pixels: tuple[str, ...] = ()
+    """The names in `--reference_fields` and `--pixel_fields`."""
+
+    def to_json(self) -> dict[str, Any]:
+        """A plan's id is a hash of it, so the members that few jobs use are left out of the others'."""
+        members = dataclasses.asdict(self)
+        return {name: it for name, it in members.items() if it or name not in ("references", "pixels")}
+
+    @functools.cached_property
+    def has_pairs(self) -> bool:
+        """Whether samples have several pictures of their own."""
+        own = [name for name in self.images if not MediaField(name, name).answers_to(self.references)]
+        return self.several and len(own) > 1
+
+    def with_role(self, picture: MediaField) -> MediaField:
+        is_control = picture.answers_to(self.pixels) and not picture.answers_to(self.images)
+        return picture._replace(is_reference=picture.answers_to(self.references), is_encoded=not is_control)
 
     def roles(self, sample: Sample) -> Roles:
         """Raises SampleError if the sample lacks a picture that it needs."""
@@ -100,22 +134,23 @@ def media_fields(
 @functools.lru_cache(1024)
 def _roles(layout: Layout, members: tuple[str, ...], columns: tuple[str, ...]) -> Roles:
     fields = media_fields(members, columns, layout.masks)
+    named = (*layout.images, *layout.references, *layout.pixels)
     masks = [
-        s
-        for s in fields
-        if s.answers_to(layout.masks) or (is_mask(s, fields) and not s.answers_to(layout.images))
+        s for s in fields if s.answers_to(layout.masks) or (is_mask(s, fields) and not s.answers_to(named))
     ]
-    others = [field for field in fields if field not in masks]
+    pictures = [layout.with_role(field) for field in fields if field not in masks]
+    controls = [field for field in pictures if not field.is_encoded]
+    others = [field for field in pictures if field.is_encoded]
     images = [field for field in others if field.answers_to(layout.images)]
     if not layout.several:
         # The sample's only picture, and its only clip, whatever they are called.
-        ranked = images + ([] if layout.required else others)
+        ranked = images + (others if set(layout.required).isdisjoint(layout.images) else [])
         images = list({field.extension in CLIPS: field for field in reversed(ranked)}.values())[::-1]
-    missing = [name for name in layout.required if not any(field.answers_to([name]) for field in images)]
-    if missing or not images:
+    missing = [name for name in layout.required if not any(it.answers_to([name]) for it in images + controls)]
+    if missing or not any(field.is_own for field in images):
         has = f"; it has {', '.join(members)}" if members else ""
         raise SampleError(f"the sample has no {', '.join(missing) or 'picture'}{has}")
-    return Roles(tuple(images), tuple(masks))
+    return Roles(tuple(sorted(images, key=lambda field: field.is_reference)), tuple(masks), tuple(controls))
 
 
 def is_mask(field: MediaField, fields: Sequence[MediaField]) -> bool:

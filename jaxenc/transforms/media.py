@@ -46,8 +46,7 @@ def references(sample: Sample, layout: Layout, template: str | None) -> list[cel
     if not sample.columns:
         return []
     apply_template(sample, template)
-    roles = layout.roles(sample)
-    columns = (field.source for field in (*roles.images, *roles.masks) if field.is_column)
+    columns = (field.source for field in layout.roles(sample).fields if field.is_column)
     template_is_url = bool(locations.scheme(template or ""))
     return [
         cells.Reference(name, sample.columns[name], trusted=name == TEMPLATE and template_is_url)

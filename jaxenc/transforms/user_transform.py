@@ -13,7 +13,7 @@ from jaxenc.sources.sample import MASK_NAMES
 from jaxenc.transforms import image
 from jaxenc.transforms.fields import FieldView
 from jaxenc.transforms.image import masks
-from jaxenc.transforms.layout import MediaField
+from jaxenc.transforms.layout import Layout, MediaField
 from jaxenc.transforms.media import Decoded, blamed
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
@@ -25,6 +25,7 @@ def transformed(
     dropped: Collection[str],
     decoded: Iterable[Decoded],
     decoding: image.Decoding,
+    layout: Layout,
 ) -> tuple[FieldView, list[Decoded]] | None:
     """The returned fields and pictures. None if the sample is filtered.
 
@@ -44,7 +45,7 @@ def transformed(
     if result is None:
         return None
     try:
-        columns, after = _fields_and_pictures(result, before, decoding)
+        columns, after = _fields_and_pictures(result, before, decoding, layout)
     except (TypeError, ValueError, OSError) as error:
         raise CallerError(f"transform's result for the sample {sample.key} won't do: {error}") from error
     # A picture's path or URL has the picture's name, so the transform never saw it.
@@ -87,7 +88,7 @@ def _is_clip(value: Any) -> bool:
 
 
 def _fields_and_pictures(
-    result: Any, before: dict[str, Decoded], decoding: image.Decoding
+    result: Any, before: dict[str, Decoded], decoding: image.Decoding, layout: Layout
 ) -> tuple[dict[str, Any], list[Decoded]]:
     if not isinstance(result, Mapping):
         raise TypeError(f"it is a {type(result).__name__}, not a dict or None")
@@ -95,23 +96,24 @@ def _fields_and_pictures(
     for name in (*(name for name in before if name in result), *(n for n in result if n not in before)):
         old = before.get(name)
         is_clip = old.is_clip if old else _is_clip(result[name])
-        is_mask = old.is_mask if old else name in MASK_NAMES - {"label", "labels"}
+        field = old.field if old else layout.with_role(MediaField(name, name, True))
+        is_mask = old.is_mask if old else field.is_own and name in MASK_NAMES - {"label", "labels"}
         if is_clip and is_mask:
             raise TypeError(f"{name} is a mask, which can't be a clip")
         values = result[name] if is_clip else [result[name]]
-        cells = [as_cell(value, is_picture=old is not None or is_mask) for value in values]
+        cells = [
+            as_cell(value, is_picture=old is not None or is_mask or not field.is_own) for value in values
+        ]
         if cells and all(isinstance(cell, Image.Image) for cell in cells):
             frames = [
                 masks.decode_mask(cell, decoding) if is_mask else image.decode_picture(cell, decoding)[0]
                 for cell in cells
             ]
-            pictures.append(
-                Decoded(old.field if old else MediaField(name, name, True), frames, is_clip, is_mask)
-            )
+            pictures.append(Decoded(field, frames, is_clip, is_mask))
         elif old:
             raise TypeError(f"{name} must stay a PIL image or an array of pixels")
         else:
             columns[name] = cells[0]
-    if all(one.is_mask for one in pictures):
+    if all(one.is_mask or not one.field.is_own for one in pictures):
         raise ValueError("it holds no picture")
-    return columns, sorted(pictures, key=lambda one: one.is_mask)
+    return columns, sorted(pictures, key=lambda one: (one.is_mask, not one.field.is_own))

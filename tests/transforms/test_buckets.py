@@ -62,7 +62,7 @@ def test_the_recorded_geometry_gives_the_crop_again(mixed, encode, views):
 
 
 def test_pairs_and_masks_share_the_first_pictures_bucket(encode):
-    members = {"a.before.png": png(0, 20, 60), "a.after.png": png(1, 60, 60)}
+    members = {"a.before.png": png(0, 20, 60), "a.after.png": png(1, 30, 90)}
     write({"x.tar": tar_bytes(members | {"a.mask.png": saved(np.zeros((20, 60), np.uint8))})})
     (record,) = encode("x.tar", BUCKETS, "--image_fields=before,after")
     assert {record[name].shape[:2] for name in ("before_codes", "after_codes", "mask")} == {(16, 48)}

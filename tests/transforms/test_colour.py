@@ -270,7 +270,7 @@ def test_columns_of_pil_images():
     depth = np.linspace(0, 900, 128, dtype=np.float32).reshape(16, 8)
     sample = Sample("k", columns={"photo": photo, "url": "http://127.0.0.1:9/", "d": Image.fromarray(depth)})
     found = settle([sample], (), ("d",))
-    (picture,), (mask,) = found.roles(sample)
+    picture, mask = found.roles(sample).fields
     assert not media.references(sample, found, None)
     for _ in range(2):
         pixels = decoded(media.content(sample, picture))

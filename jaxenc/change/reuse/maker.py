@@ -16,7 +16,8 @@ from jaxenc.pipeline.item import Item
 from jaxenc.pipeline.maker import CutRecord, Given, RecordMaker
 from jaxenc.pipeline.prepare import settle
 from jaxenc.sources.sample import Sample
-from jaxenc.transforms.cutter import GEOMETRY_FIELDS, Cropped, Cut, geometry_field
+from jaxenc.transforms.cutter import GEOMETRY_FIELDS, Cut, geometry_field
+from jaxenc.transforms.shared_crop import Cropped
 from jaxenc.transforms.video import Timing
 
 
@@ -79,8 +80,11 @@ class ReusingMaker(RecordMaker):
 
     def _old_records(self, sample: Sample, item: Item, known: Content | None) -> Iterator[OldRecord]:
         """The sample's first records, for as long as they need no decoding. None goes by its URLs."""
+        layout = self.selection.layout
+        if layout.references or layout.pixels or self.cutter.decoding.alpha_mask:
+            return  # A `Form` doesn't describe these, so they are cut again. `given` spares the models.
         digest, masks = known or (item.address, None)
-        is_plain = not item.address and self.reuse.is_plain(sample, self.selection.layout.roles(sample))
+        is_plain = not item.address and self.reuse.is_plain(sample, layout.roles(sample))
         for clip in itertools.count():
             old = self.reuse.find(sample, content.numbered(digest, clip), is_plain=is_plain)
             if old is None or masks not in (None, old.digest.masks) or not self.reuse.is_whole(old):

@@ -115,7 +115,7 @@ def require_alike_fields(originals: Sequence[Original], *, casts: bool, log: Log
         for name, spec in specs.items():
             dtype = "float" if casts and is_float(spec.dtype) else spec.dtype
             weights = original.feature_weights(name) if spec.role == "feature" else None
-            kind = (spec.role, spec.axes, weights, dtype)
+            kind = (spec.role, spec.axes, spec.is_reference, weights, dtype)
             first, theirs = seen.setdefault(names[name], (original, kind))
             pair = f"{first.url} and {original.url}"
             if theirs[:-1] != kind[:-1]:

@@ -12,7 +12,7 @@ from jaxenc.change.rewrite.original import Original
 from jaxenc.errors import SampleError, UnitError
 from jaxenc.format import floats, lists, records
 from jaxenc.format.digests import NONE, Digest, Form
-from jaxenc.format.specs import HEIGHT, PICTURE_ROLES, WIDTH, Spec
+from jaxenc.format.specs import HEIGHT, MOMENT_ROLES, PICTURE_ROLES, WIDTH, Spec
 from jaxenc.models.encoders.protocol import CutSample, Task
 from jaxenc.pipeline import content
 from jaxenc.pipeline.item import Item
@@ -25,7 +25,7 @@ from jaxenc.transforms import byt5, where
 from jaxenc.transforms.captions import ALL, ONE, Captions
 from jaxenc.transforms.fields import Fields, FieldView
 
-FLOAT_ROLES = ("moments", "embedding", "feature")
+FLOAT_ROLES = (*MOMENT_ROLES, "embedding", "feature")
 """What --store_dtype applies to."""
 Values = dict[str, Any]
 
@@ -124,7 +124,7 @@ class Rewriter(Maker):
                 outputs.specs.append((names[name], spec))
         form = form._replace(outputs=form.outputs + given)
         new = lists.spread(new, [names[name] for name in original.embeddings if name in names])
-        return outputs.record(new, sample.notes, self._bucket(old, original), digest, form)._replace(
+        return outputs.record(new, sample.notes, self._bucket(old, original, form), digest, form)._replace(
             reused=()
         )
 
@@ -145,9 +145,11 @@ class Rewriter(Maker):
             raise UnitError(f"its {name} doesn't fit in {self.store_dtype}; leave --store_dtype out")
         return cast
 
-    def _bucket(self, old: Values, original: Original) -> int:
+    def _bucket(self, old: Values, original: Original, form: Form) -> int:
         if not self.buckets:
             return 0
+        if form.size:  # Its only codes may be a reference's, which have a size of their own.
+            return self.buckets.index((form.size[0], form.size[1]))
         name, spec = next(
             (name, it) for name, it in original.specs.items() if it.role in PICTURE_ROLES and name in old
         )

@@ -17,14 +17,24 @@ _BYTES_A_PIXEL = 1024  # A guess at a feature's activations.
 
 
 @dataclasses.dataclass(frozen=True)
-class _EachFrame:
+class EachFrame:
     name: str
     outputs: Mapping[tuple[int, ...], tuple[str, tuple[int, ...]]]
     """By a frame's shape, the dtype and shape of its feature."""
 
+    @property
+    def summary(self) -> str:
+        dtype, shape = next(iter(self.outputs.values()))
+        return f"Feature {self.name}: {dtype} {list(shape)}"
+
+    @property
+    def overflow_reason(self) -> str:
+        remedy = "; try store_dtype='float32'" if next(iter(self.outputs.values()))[0] == "float16" else ""
+        return f"the feature {self.name} gave non-finite values{remedy}"
+
     def __call__(self, sample: CutSample) -> list[Task]:
         tasks = []
-        for picture, views, has_view_axis, is_clip in sample.pictures:
+        for picture, views, has_view_axis, is_clip, *_ in sample.pictures:
             dtype, shape = self.outputs[views[0][0].shape]
             leading = {VIEW: len(views)} if has_view_axis else {}
             if is_clip:
@@ -65,12 +75,9 @@ class FeatureEncoder(Encoder):
         self.identity = {f"features[{name}]": f"weights {digest.hexdigest()[:16]}"}
         outputs: dict[tuple[int, ...], tuple[str, tuple[int, ...]]]
         outputs = {(*size, 3): self._output(size, store_dtype or "float16") for size in sizes}
-        self.prepare = self._each_frame = _EachFrame(name, outputs)
+        self.prepare = self._each_frame = EachFrame(name, outputs)
         self.expected_items = [ItemType(shape, "uint8") for shape in outputs if len(outputs) == 1]
-        dtype, shape = next(iter(outputs.values()))
-        self.summary = f"Feature {name}: {dtype} {list(shape)}"
-        remedy = "; try store_dtype='float32'" if dtype == "float16" else ""
-        self.overflow_reason = f"the feature {name} gave non-finite values{remedy}"
+        self.summary, self.overflow_reason = self._each_frame.summary, self._each_frame.overflow_reason
 
     def _call(self, weights: list[Any], images: Any) -> Any:
         import jax
@@ -82,7 +89,10 @@ class FeatureEncoder(Encoder):
             return jax.tree.unflatten(self._tree, leaves)(images)
         except Exception as error:
             batch = f"a batch of uint8 {list(images.shape)}"
-            raise CallerError(f"the feature {self.name} raised on {batch}: {describe(error)}") from error
+            raise CallerError(
+                f"the feature {self.name} raised on {batch}: {describe(error)}. JAX traces the functions in "
+                "features=, so give one that uses PyTorch or NumPy in host_features="
+            ) from error
 
     def _output(self, size: tuple[int, int], float_dtype: str) -> tuple[str, tuple[int, ...]]:
         import jax

@@ -37,9 +37,9 @@ class _FrameByFrame:
 
     def __call__(self, sample: CutSample) -> list[Task]:
         tasks = []
-        for name, views, has_view_axis, is_clip in sample.pictures:
+        for name, views, has_view_axis, is_clip, is_reference, _ in sample.pictures:
             items, frames = self.clip_items(views, sample.notes) if is_clip else (self.still_items(views), 0)
-            spec = self.spec(len(views) if has_view_axis else 0, frames, views[0][0].shape)
+            spec = self.spec(len(views) if has_view_axis else 0, frames, views[0][0].shape, is_reference)
             field = f"{name}_moments" if self.role == "moments" else f"{name}_codes"
             tasks.append(Task(items, ((field, spec),), len(views) * self.frames_in(frames)))
         return tasks
@@ -67,15 +67,15 @@ class _FrameByFrame:
         return self.frame_items([frame for view in views for frame in view]), len(views[0])
 
     @functools.lru_cache(256)  # noqa: B019 - A process makes few of these, and they are small.
-    def spec(self, views: int, frames: int, size: tuple[int, ...]) -> Spec:
+    def spec(self, views: int, frames: int, size: tuple[int, ...], is_reference: bool = False) -> Spec:
         """0 views or frames means no such axis."""
         sizes = {VIEW: views, TIME: frames, HEIGHT: size[0] // self.stride, WIDTH: size[1] // self.stride}
         present = {axis: length for axis, length in (sizes | {CHANNEL: self.channels}).items() if length}
-        return Spec(self.dtype, tuple(present.values()), tuple(present), self.role)
+        return Spec(self.dtype, tuple(present.values()), tuple(present), self.role, is_reference)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _WholeClips(_FrameByFrame):
+class WholeClips(_FrameByFrame):
     """Makes each view of a clip one item, for a causal model."""
 
     time_stride: int
@@ -205,11 +205,14 @@ class PictureEncoder(Encoder):
         assert model.autoencoder is not None
         if (platform, is_clip) not in self._steps:
             settings = (model.autoencoder, model.pixel_range, model.precision, platform)
-            if self._is_flat:
-                make_flat_step = steps.encode_flat_clip_step if is_clip else steps.encode_flat_step
-                encode, params = make_flat_step(*settings, self._sizes)
+            if self._is_flat and is_clip:
+                encode, params = steps.encode_flat_clip_step(*settings, self._sizes, self.frames)
+            elif self._is_flat:
+                encode, params = steps.encode_flat_step(*settings, self._sizes)
+            elif is_clip:
+                encode, params = steps.encode_clip_step(*settings, self.frames)
             else:
-                encode, params = (steps.encode_clip_step if is_clip else steps.encode_step)(*settings)
+                encode, params = steps.encode_step(*settings)
 
             def step(params: Any, images: Any) -> tuple[tuple[Any, ...], Any]:
                 codes, finite = encode(params, images)
@@ -290,7 +293,7 @@ def _stored_form(
         bits = next(bits for bits in (8, 16, 32) if tokenizer.codebook_size <= 2**bits)
         dtype, channels = f"uint{bits}", 0
     form = (tokenizer.role, dtype, tokenizer.stride, channels, capacities)
-    return _WholeClips(*form, tokenizer.time_stride, frames) if tokenizer.causal else _FrameByFrame(*form)
+    return WholeClips(*form, tokenizer.time_stride, frames) if tokenizer.causal else _FrameByFrame(*form)
 
 
 def _summary(tokenizer: Tokenizer, sizes: Sequence[tuple[int, int]]) -> str:

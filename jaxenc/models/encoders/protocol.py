@@ -18,6 +18,10 @@ class Picture(NamedTuple):
     """The frames of each view, uint8 `[H, W, 3]`. A still has one frame."""
     has_view_axis: bool
     is_clip: bool
+    is_reference: bool = False
+    """Whether it has a size of its own, and needn't line up with the others."""
+    is_main: bool = True
+    """Whether what is derived from it goes without its name, as for a sample's only picture."""
 
 
 class CutSample(NamedTuple):
@@ -82,6 +86,8 @@ class Encoder(Protocol):
     """On one device."""
     overflow_reason: str
     """Why a sample is skipped when its results aren't finite, with the remedy."""
+    on_host: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    """For one that doesn't run on a device: `items[n, ...] -> (output, finite)`, stored in their place."""
 
     def fit_to(self, devices: Sequence[Any]) -> None:
         """Lays out the weights for a host with these devices. By default each device holds them all."""

@@ -10,8 +10,11 @@ _STRIP_PIXELS = 1 << 20
 _MAP_ADVICE = "If it is a map, such as depth, name it in --mask_fields, which keeps its values; else scale it"
 
 
-def to_rgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """`image` itself if it needs no change. A large one is converted in strips, which saves memory."""
+def to_rgb(image: Image.Image, profile: bytes | None, *, keep_alpha: bool = False) -> Image.Image:
+    """`image` itself if it needs no change. A large one is converted in strips, which saves memory.
+
+    With `keep_alpha`, a picture that has transparency comes out as RGBA.
+    """
     is_grey = profile and profile[16:20] == b"GRAY" and Image.getmodebase(image.mode) == "L"
     mode = image.mode if image.mode in ("CMYK", "LAB") else "L" if is_grey else "RGB"
     transform = profiles.to_srgb(profile, mode) if profile else None
@@ -19,11 +22,19 @@ def to_rgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         return image
     white = _white_level(image) if image.mode.startswith("I") or image.mode == "F" else None
     if image.width * image.height <= _STRIP_PIXELS:
-        return _converted(image, transform, white)
-    result = Image.new("RGB", image.size, None)
+        return _converted(image, transform, white, keep_alpha)
+    result = Image.new("RGBA" if keep_alpha and image.has_transparency_data else "RGB", image.size, None)
     for box in _strips(image):
-        result.paste(_converted(image.crop(box), transform, white), box)
+        result.paste(_converted(image.crop(box), transform, white, keep_alpha), box)
     return result
+
+
+def flattened(picture: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """An RGB or RGBA picture over white, and its alpha if it has any."""
+    if picture.mode != "RGBA":
+        return picture, None
+    over_white = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    return over_white.convert("RGB"), picture.getchannel("A")
 
 
 def is_crushed(lowest: float, highest: float, white: float) -> bool:
@@ -64,7 +75,7 @@ def _white_level(image: Image.Image) -> int:
 
 
 def _converted(
-    image: Image.Image, transform: ImageCms.ImageCmsTransform | None, white: int | None
+    image: Image.Image, transform: ImageCms.ImageCmsTransform | None, white: int | None, keep_alpha: bool
 ) -> Image.Image:
     if white:
         image = _to_8_bits(image, white)
@@ -77,7 +88,7 @@ def _converted(
         if alpha:
             image.putalpha(alpha)
     if alpha:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        return image if keep_alpha else flattened(image)[0]
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -86,5 +97,5 @@ def _to_8_bits(image: Image.Image, white: int) -> Image.Image:
     values = np.asarray(image)
     grey = np.rint(np.clip(values.astype(np.float32), 0, white) * (255 / white)).astype(np.uint8)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
+        grey = np.dstack([grey, np.where(values == image.info["transparency"], 0, 255).astype(np.uint8)])
     return Image.fromarray(grey)

@@ -37,6 +37,9 @@ class Decoding:
     to_srgb: bool | None = option(
         None, "Convert pictures to sRGB by their colour profiles. By default on, except with --crop=adm."
     )
+    alpha_mask: bool = option(
+        False, "Add `alpha`: the picture's opacity, from 0 to 255, as a mask for the loss."
+    )
 
     def __post_init__(self) -> None:
         require_at_least(1, max_pixels=self.max_pixels)
@@ -49,6 +52,7 @@ def decode_picture(
 ) -> tuple[Image.Image, tuple[float, float]]:
     """An upright RGB picture, and how much of it is real. A PIL image that is given is left as it is.
 
+    With `alpha_mask`, a picture that has transparency is RGBA.
     With `scale_needed(width, height)`, a JPEG is decoded at a half, a quarter or an eighth of its size
     where that still covers the need. Its last row and column may then be partly padding.
     """
@@ -66,10 +70,11 @@ def decode_picture(
         image.load()
         turn = turn_of(image)
         profile = profiles.of_picture(image, unwrap(data) if isinstance(data, bytes) else b"")
-        picture = colour.to_rgb(image, None if decoding.to_srgb is False else profile)
+        profile = None if decoding.to_srgb is False else profile
+        picture = colour.to_rgb(image, profile, keep_alpha=decoding.alpha_mask)
         if is_file and picture is not image:
             image.close()  # Frees its pixels, so that a turn doesn't make a third copy.
-        if lost_bits and np.max(picture.getextrema()) < 256 / 4:  # Such as 12 bits that weren't scaled.
+        if lost_bits and np.max(picture.getextrema()[:3]) < 256 / 4:  # Such as 12 bits that weren't scaled.
             raise colour.crushed()
         if turn is not None:
             picture, extent = picture.transpose(turn), None
@@ -137,10 +142,22 @@ def decoded_bytes(data: bytes | Image.Image) -> int:
     return 8 * width * height
 
 
+def is_animated(data: object) -> bool:
+    """Whether it is the file of a GIF or WebP with several frames."""
+    if isinstance(data, bytes) and (data.startswith(b"GIF8") or data[8:12] == b"WEBP"):
+        with contextlib.suppress(SampleError), opened(data, _ANY_SIZE) as image:
+            return bool(getattr(image, "is_animated", False))
+    return False
+
+
 def is_plain_srgb(data: bytes) -> bool:
-    """Whether its header shows 8 bits a channel, and colours that need no conversion."""
+    """Whether its header shows a still of 8 bits a channel, and colours that need no conversion."""
     with contextlib.suppress(SampleError), opened(data, _ANY_SIZE) as image:
-        if image.format not in ("JPEG", "PNG", "WEBP", "BMP", "GIF") or loses_bits(image):
+        if (
+            image.format not in ("JPEG", "PNG", "WEBP", "BMP", "GIF")
+            or loses_bits(image)
+            or is_animated(data)
+        ):
             return False
         profile = profiles.of_picture(image, unwrap(data))
         is_srgb = profile is None or (image.mode == "RGB" and profiles.to_srgb(profile, "RGB") is None)

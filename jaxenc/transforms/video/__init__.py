@@ -1,7 +1,8 @@
-"""Clips: `file` and `numbered_frames` give a video's frames with their times, and `clips` picks from them."""
+"""Clips: `file`, `numbered_frames` and `animation` give timed frames, and `clips` picks from them."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from PIL import Image
 
@@ -9,6 +10,7 @@ from jaxenc.errors import SampleError
 from jaxenc.format.notes import Note
 from jaxenc.sources.sample import File
 from jaxenc.transforms.image import Decoding
+from jaxenc.transforms.video.animation import Animation
 from jaxenc.transforms.video.clip_times import Stretch, stretch_of, unused_times
 from jaxenc.transforms.video.clips import ClipReader, NoMoreClips, Timing, Video
 from jaxenc.transforms.video.file import IsStill, VideoFile, require_decoder
@@ -54,12 +56,16 @@ class OpenVideos:
         self.readers: dict[Hashable, ClipReader] = {}
 
     def next_clip(
-        self, name: Hashable, data: bytes | File, notes: list[Note]
+        self, name: Hashable, data: Any, notes: list[Note], *, is_animation: bool
     ) -> Iterator[Image.Image] | None:
         """Opens the file at once, and decodes the frames as they are taken. None if the file is a still."""
         if name not in self.readers:
             try:
-                self._files.append(open_video(data, self._clips, self._decoding))
+                self._files.append(
+                    Animation(data, self._decoding)
+                    if is_animation
+                    else open_video(data, self._clips, self._decoding)
+                )
             except IsStill:
                 return None
             self.readers[name] = ClipReader(self._files[-1], self._clips, self._stretch())

@@ -9,6 +9,7 @@ from PIL import Image
 
 from jaxenc.errors import SampleError
 from jaxenc.format.notes import Note
+from jaxenc.transforms.video.animation import Animation
 from jaxenc.transforms.video.clip_times import Stretch
 from jaxenc.transforms.video.file import VideoFile
 from jaxenc.transforms.video.frame import Frame
@@ -21,7 +22,7 @@ _REPEATED = Note(
 )
 _FROZEN = "the file holds one frame for as long as a whole clip lasts at this --fps"
 
-Video = VideoFile | NumberedFrames
+Video = VideoFile | NumberedFrames | Animation
 """Each has:
 
 - `rate`: the frames a second that it claims to have, or None.

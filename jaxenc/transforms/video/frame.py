@@ -50,14 +50,18 @@ def as_shown(frame: Any, turn: Turn, pixel_aspect: float, decoding: Decoding, is
     picture = _as_picture(frame)
     if is_avi and picture.mode == "RGBA" and not picture.getbbox():
         picture = picture.convert("RGB")  # In 32-bit AVI, the fourth byte is often only padding.
-    picture = colour.to_rgb(picture, None if decoding.to_srgb is False else profile)
+    picture = colour.to_rgb(
+        picture, None if decoding.to_srgb is False else profile, keep_alpha=decoding.alpha_mask
+    )
     if abs(pixel_aspect - 1) > _SQUARE_ENOUGH:
         width = max(1, round(picture.width * pixel_aspect))
         check_pixels(width, picture.height, decoding.max_pixels)
         picture = picture.resize((width, picture.height), Image.Resampling.LANCZOS)
     if turn.is_mirrored:
         picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return picture.rotate(turn.degrees, Image.Resampling.BICUBIC, expand=True) if turn.degrees else picture
+    if turn.degrees:
+        picture = picture.rotate(turn.degrees, Image.Resampling.BICUBIC, expand=True, fillcolor="black")
+    return picture
 
 
 def _as_picture(frame: Any) -> Image.Image:

@@ -15,7 +15,9 @@ NEEDS_RATE = "numbered frames have no times, which --fps, --clips and --clip_tim
 @dataclasses.dataclass(frozen=True)
 class Clips:
     frames: int | None = option(
-        None, "Frames to encode of each clip. By default 16, or what suits the model."
+        None,
+        "Frames to encode of each clip. By default 16, or what suits the model. "
+        "If it is given, an animated GIF or WebP is a clip too.",
     )
     frame_stride: int = option(1, "Take every Nth frame.")
     short_clips: Literal["skip", "pad", "keep"] = option(
@@ -28,7 +30,9 @@ class Clips:
         None, "Consecutive clips to take of each file: first (the default), all, or at most N."
     )
     clip_times: tuple[str, ...] = option(
-        (), "START,END: the fields that bound a row's stretch of its file, in seconds or as HH:MM:SS.sss."
+        (),
+        "START,END: the fields that bound a row's stretch of its file, in seconds or as HH:MM:SS.sss. "
+        "Or one field with a list of [start, end], each of which gives a record.",
     )
     input_fps: float | None = option(None, "The rate of the numbered frames of --input_format=frames.")
 

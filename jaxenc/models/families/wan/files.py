@@ -37,6 +37,8 @@ def read_config(settings: dict[str, Any]) -> ModelConfig | None:
     if "is_residual" in settings:
         fields["level_shortcuts"] = bool(settings["is_residual"])
     config = ModelConfig(architecture=fields, statistics=statistics(settings))
+    if settings.get("_class_name") == "AutoencoderKLQwenImage":
+        config = dataclasses.replace(config, takes_first_frame=False)
     if number(settings.get("scaling_factor")) not in (None, 1):
         return config.guessing("scaling_factor", "that scaling_factor is unused, as it is in Wan's pipelines")
     return config
@@ -56,6 +58,8 @@ def read_checkpoint(file: WeightsFile, stated: ModelConfig) -> Checkpoint:
         stated = dataclasses.replace(stated, statistics=published).guessing(
             "normalization", f"{model}'s published latent statistics, since the files hold none"
         )
+    if stated.takes_first_frame is None:  # Wan 2.2's 5B model is given the first latent frame instead.
+        stated = dataclasses.replace(stated, takes_first_frame=not architecture.level_shortcuts)
     return Checkpoint(file.label, weights, naming, architecture, stated)
 
 

@@ -36,6 +36,8 @@ class ModelConfig:
     scale: float | None = None
     shift: float | None = None
     statistics: Statistics | None = None
+    takes_first_frame: bool | None = None
+    """Whether its image-to-video models are conditioned on a clip whose later frames are grey."""
     guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For each setting that no file stated, the convention that gave its value."""
     ambiguity: str | None = None
