@@ -122,7 +122,7 @@ class Blocks:
 def quotient(number: Any, divisor: Any) -> Any:
     """`//` for what is not negative, in one operation where it is traced."""
     is_traced = isinstance(number, jax.Array) or isinstance(divisor, jax.Array)
-    return lax.div(number, divisor) if is_traced else number // divisor
+    return lax.div(number, jnp.int32(divisor)) if is_traced else number // divisor
 
 
 def blocks_in(length: Any, block: int) -> Any:

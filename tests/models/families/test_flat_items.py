@@ -271,3 +271,17 @@ def test_a_cpu_does_not_encode_the_items_that_pad_a_batch(monkeypatch):
     results(encoder, "cpu", [np.zeros((1, 1, 16, 8, 3), np.uint8)])
     jax.effects_barrier()
     assert encoded == [[[16, 8]]] * 3
+
+
+@pytest.mark.parametrize(("name", "frames"), [("diffusers_kl", None), pytest.param("wan22", 5, marks=slow)])
+def test_the_tuned_step_has_the_same_types_where_the_caller_enables_x64(
+    tokenizers, name, frames, monkeypatch
+):
+    for path in (ldm_network, wan_layers):
+        monkeypatch.setattr(path, "pays_off", lambda architecture: True)
+    encoder = PictureEncoder(tokenizers(name), [(16, 32), (32, 16)], frames=frames)
+    item = encoder.clip_item(16, 32)
+    with jax.enable_x64():
+        function, params = encoder.step(item, "cpu")
+        program = jax.make_jaxpr(function)(params, np.zeros((1, *item.shape), np.uint8))
+    assert [out.dtype for out in program.out_avals] == [np.float32, bool]

@@ -55,7 +55,7 @@ def tuned(network: Any, architecture: Architecture, *, clips: bool, bfloat16: bo
         level = _level(names, len(architecture.widths), is_encoder=hasattr(network, "down"))
         stride = architecture.patch << level
         if isinstance(layer, Conv):
-            return _flat(layer, stride, bfloat16)
+            return _spatial(layer, stride, bfloat16)
         frames = architecture.chunk_frames(level) if clips else 0
         return _causal(layer, stride, frames, bfloat16=bfloat16 and names[0] != "conv_out")
 
@@ -138,7 +138,7 @@ def _in_space(kernel: np.ndarray, stride: int, count: int = 1) -> winograd.Algor
     return next(fitting, winograd.TILE_2)
 
 
-def _flat(conv: Conv, stride: int, bfloat16: bool) -> Partial:
+def _spatial(conv: Conv, stride: int, bfloat16: bool) -> Partial:
     kernel, bias = weights_of(conv)
     if len(kernel) == 1:
         return Partial(dense, matrix_of(conv))
