@@ -60,7 +60,7 @@ def error(got: np.ndarray, want: np.ndarray) -> float:
 
 
 def token_error(got: np.ndarray, want: np.ndarray) -> float:
-    return float((np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max(initial=0))
+    return float((np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max())
 
 
 def load(flags: argparse.Namespace, precision: str) -> Encoder:

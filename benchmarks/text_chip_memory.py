@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxenc.models.encoders import text
 from jaxenc.models.encoders.protocol import ItemType
+from jaxenc.models.text.layers import as_bits
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.pipeline.step import compile_step, mesh_for, sharded_step
 
@@ -39,13 +40,14 @@ def main() -> None:
             settings = TextSettings(text_model=str(write_published(name, scratch)))
             encoder = text.load_text_encoder(settings, precision="balanced", store_dtype=None, weights=False)
         whole = encoder.weight_bytes
-        item = ItemType(encoder.prepare.task("the long road, " * 400, []).items[0].shape, "int32")
+        item = ItemType(encoder.prepare.task("the long road, " * 500, []).items[0].shape, "int32")
         with mock.patch.object(text, "device_memory", lambda _: int(flags.gigabytes * 1e9)):
             encoder.fit_to(jax.devices())
             batch = encoder.batch_size(item, chip, 0)
         step, items = encoder.step(item, "tpu"), np.zeros((batch * flags.chips, *item.shape), np.int32)
         program = jax.jit(sharded_step(step, mesh_for(step, jax.devices())))
         jax.export.export(program, platforms=["tpu"])(step.params, items)
+        step = step._replace(params=as_bits(step.params))  # Or the CPU's compiler would widen every layer.
         memory = compile_step(step, item, batch, jax.devices()).memory_analysis()
         working = memory.temp_size_in_bytes + memory.output_size_in_bytes
         sizes = (whole, encoder.weight_bytes, working, encoder.weight_bytes + working)

@@ -29,7 +29,7 @@ def error(name, ours, expected):
     if ours.shape != expected.shape:
         return np.inf
     if name == LANGUAGE_MODEL:
-        return (np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)).max(initial=0)
+        return (np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
     return abs(ours - expected).max() / abs(expected).max()
 
 

@@ -40,7 +40,11 @@ def run_bare(case, root):
     model, tokenizer = load(case, root, root)
     length = case.flags.get("text_length", 512)
     options = {"padding": "max_length", "padding_side": "right", "truncation": True, "return_tensors": "pt"}
-    batch = tokenizer(CAPTIONS, max_length=length, **options)
+    # Where transformers has no tokens to run, jaxenc takes the start token, or else the end token.
+    captions = [
+        text if tokenizer(text).input_ids else tokenizer.bos_token or tokenizer.eos_token for text in CAPTIONS
+    ]
+    batch = tokenizer(captions, max_length=length, **options)
     states = model(**batch, output_hidden_states=True).hidden_states[case.flags.get("text_layer", -1)]
     return [rows[mask.bool()] for rows, mask in zip(states, batch.attention_mask, strict=True)]
 

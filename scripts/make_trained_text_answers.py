@@ -38,7 +38,8 @@ def main():
             varied_captions(flags.count)[flags.first :], max_length=512, truncation=True
         ).input_ids
         states = {layer: [] for layer in MODELS[name]}
-        for row in filter(None, ids):  # A Llama's tokenizer may give no ids for the empty caption.
+        ids = [row or [tokenizer.bos_token_id] for row in ids]  # As jaxenc does, where there are none.
+        for row in ids:
             with torch.inference_mode():
                 hidden = model(torch.tensor([row]), output_hidden_states=True).hidden_states
             for layer, found in states.items():

@@ -24,6 +24,7 @@ from jaxenc.models.steps import fits_in
 from jaxenc.models.text.captions import PrepareCaption
 from jaxenc.models.text.files import find_text_model
 from jaxenc.models.text.language import LanguageModel, describe_language_model
+from jaxenc.models.text.layers import as_bits
 from jaxenc.models.text.model import TextModel, describe_model
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.models.text.weights import load_weights, outline, sharded, weights_files
@@ -178,7 +179,9 @@ class TextEncoder(Encoder):
                 stored = tuple(output.astype(stored_dtype) for output in outputs)
                 return stored, jnp.stack([fits_in(stored_dtype, x) for x in outputs]).all(axis=0)
 
-            self._steps[platform] = Step(step, self._networks)
+            self._steps[platform] = Step(
+                step, as_bits(self._networks) if platform == "cpu" else self._networks
+            )
         return self._steps[platform]
 
     def batch_size(self, item: ItemType, device: Any, reserved_bytes: int) -> int:

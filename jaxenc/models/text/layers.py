@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -40,6 +41,24 @@ def parameter(*shape: int) -> nnx.Param[Any]:
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
+def as_bits(weights: Any) -> Any:
+    """With bfloat16 arrays viewed as integers, for a CPU.
+
+    To take one layer from a bfloat16 stack, or rows from a table, XLA would first widen all of it.
+    """
+
+    def view(x: Any) -> Any:
+        if x.dtype != jnp.bfloat16:
+            return x
+        return x.update(dtype=np.uint16) if isinstance(x, jax.ShapeDtypeStruct) else x.view(np.uint16)
+
+    return jax.tree.map(view, weights)
+
+
+def _from_bits(x: jax.Array) -> jax.Array:
+    return x.view(jnp.bfloat16) if x.dtype == np.uint16 else x
+
+
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, bias: bool) -> None:
         self.weight = parameter(outputs, inputs)
@@ -60,7 +79,7 @@ class Embedding(nnx.Module):
         self.weight = parameter(count, width)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return jnp.take(self.weight[...], ids, axis=0, mode="clip").astype(jnp.float32)
+        return _from_bits(jnp.take(self.weight[...], ids, axis=0, mode="clip")).astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):
@@ -78,7 +97,7 @@ def with_matrices_as(module: Layer, dtype: DTypeLike) -> Layer:
     def cast(node: Any) -> Any:
         if not isinstance(node, Linear):
             return node
-        return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim == 2 else leaf, node)
+        return jax.tree.map(lambda leaf: _from_bits(leaf).astype(dtype) if leaf.ndim == 2 else leaf, node)
 
     return jax.tree.map(cast, module, is_leaf=lambda node: isinstance(node, Linear))
 

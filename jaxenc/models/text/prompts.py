@@ -44,6 +44,9 @@ class Prompter:
         text = self.text(caption)
         start, end = self._around(text)
         ids, room = self.tokenizer.encode(text), max(0, self._limit - len(start) - len(end))
+        if not (ids or start or end):  # A model can't run on nothing, and an embedding needs a row.
+            special = self.tokenizer.special_tokens
+            ids = self.tokenizer.encode(special.get("bos_token") or special.get("eos_token", ""))
         return [*start, *ids[:room], *end, *self._closing_ids()], len(ids) > room
 
     def most_ids(self) -> int:
@@ -104,7 +107,9 @@ class PromptTask:
             raise SampleError(
                 f"{self.field} has the token {highest}, and the text model has only {self.vocab_size}"
             )
-        if ids[:shared] != self.shared_ids or len(ids) < prompt.dropped:
+        if len(ids) <= prompt.dropped:
+            raise SampleError("the prompt has no tokens to store")
+        if ids[:shared] != self.shared_ids:
             raise SampleError(f"the prompt of this {self.field} doesn't start with the whole system prompt")
         if self.stores_padding and not self.prompter.tokenizer.pads_left:
             item = np.full(self.most_ids - shared, KEPT_PADDING, np.int32)

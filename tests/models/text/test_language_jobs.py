@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
     ("name", "config"), [("z_image", "z_image"), ("klein", "flux2_klein"), ("krea", None), ("llama", None)]
 )
 def test_a_job_stores_what_the_pipeline_gives(cli, tmp_path, name, config):
-    """The second caption is empty, for which the bare Llama has no tokens at all."""
+    """The second caption is empty, for which the bare Llama's tokenizer has no tokens at all."""
     members = {}
     for n, caption in enumerate(CAPTIONS[:2]):
         members |= {f"{n}.png": saved(noise(n, 64, 64)), f"{n}.txt": caption}

@@ -5,11 +5,13 @@ import pickle
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 import text_models
-from language_models import write_case
+from embed_captions import embed_captions
+from language_models import write_case, write_published
 from model_files import torch_bytes
 from safetensors.numpy import load_file, save_file
 from text_models import write_json
@@ -222,3 +224,22 @@ def test_a_loader_needs_no_jax(tmp_path):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)('a', []).items, 'jax' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(task))
     assert printed.decode().strip() == f"{task('a', []).items} False"
+
+
+@pytest.mark.slow
+def test_a_cpu_widens_one_layer_of_bfloat16_at_a_time(tmp_path):
+    settings = TextSettings(text_model=str(write_published("Z-Image", tmp_path)))
+    encoder = load_text_encoder(settings, precision="balanced", store_dtype=None, weights=False)
+    function, params = encoder.step(None, "cpu")
+    memory = jax.jit(function).lower(params, np.zeros((16, 32), np.int32)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.1 * encoder.weight_bytes
+
+
+@pytest.mark.slow
+def test_bfloat16_weights_give_what_their_float32_values_give(tmp_path):
+    weights, found = take_weights(write_case("qwen_image", tmp_path) / "text_encoder"), []
+    for dtype in (ml_dtypes.bfloat16, np.float32):
+        weights = {name: weight.astype(dtype) for name, weight in weights.items()}
+        save_file(weights, tmp_path / "text_encoder" / "model.safetensors")
+        found += embed_captions(load(tmp_path), ["a cat"])
+    np.testing.assert_array_equal(*(record["caption_embedding"] for record in found))

@@ -20,7 +20,7 @@ def assert_matches(name, folder, platform="cpu", count=None):
     for index, record in enumerate(embed_captions(encoder, CAPTIONS[:count], platform)):
         assert record["finite"] and record["caption_embedding"].shape == tuple(shapes[index])
         errors = abs(summary(record["caption_embedding"]) - expected[index]) / expected[index][:, 2:]
-        assert errors.max(initial=0) < 5e-4, f"caption {index}, token {errors.max(axis=1).argmax()}"
+        assert errors.max() < 5e-4, f"caption {index}, token {errors.max(axis=1).argmax()}"
         is_cut = index == len(CAPTIONS) - 1 and name != "ideogram"
         assert record["notes"] == ["truncated_captions"] or not is_cut
     if count is None and name != "ideogram":
