@@ -16,6 +16,10 @@ from jaxenc.transforms.fields import FieldView
 
 ONE, ALL = "caption", "captions"
 """COCO and joins give both fields: the first caption, and the list."""
+_SEPARATORS = string.whitespace + ","
+
+Parts = list[tuple[str, str | None]]
+"""Each piece of a template's text, with the name in the braces after it."""
 
 
 def captions_in(value: Any, field: str) -> str | list[str] | None:
@@ -43,8 +47,7 @@ def _as_text(value: Any, what: str) -> str | None:
 
 
 @functools.cache
-def template_parts(template: str) -> list[tuple[str, str | None]]:
-    """Each piece of text, with the name in the braces after it."""
+def template_parts(template: str) -> Parts:
     advice = "Braces take a field's name and nothing else, as in {caption}; write {{ and }} for braces"
     try:
         parts = list(string.Formatter().parse(template))
@@ -87,7 +90,7 @@ class Captions:
             lines = (line.strip() for text in _listed(old) for line in text.splitlines())
             new = [line for line in lines if line]
         if self.template is not None:
-            new = self._filled(view, field, new)
+            new = self._filled(view, new)
         if new is None or (isinstance(new, str) and self.template is None):
             return {}
         changes: dict[str, Any] = {field: new}
@@ -95,18 +98,23 @@ class Captions:
             changes[ONE] = _listed(new)[0]
         return changes
 
-    def _filled(self, view: FieldView, field: str, captions: str | list[str] | None) -> str | list[str]:
-        parts = template_parts(self.template or "")
-        own = {
-            name for _, name in parts if name and (name == ONE or (view.field_name(name) or name) == field)
-        }
+    def caption_names(self, view: FieldView) -> set[str]:
+        """The template's names for the caption that it rewrites. Without any, it replaces the caption."""
+        field = view.field_name(self.field) or self.field
+        names = template_names(self.template)
+        return {name for name in names if name == ONE or (view.field_name(name) or name) == field}
+
+    def _filled(self, view: FieldView, captions: str | list[str] | None) -> str | list[str]:
+        parts, own = template_parts(self.template or ""), self.caption_names(view)
         values = {name: self._text_of(view, name) for _, name in parts if name and name not in own}
-        if own and captions in (None, []):
-            message = f"there is no {self.field}, so --caption_template was given the empty text"
+        texts = [text for text in _listed(captions or []) if text.strip()] if own else []
+        if own and not texts:
+            message = f"there is no {self.field}, so the caption is the rest of --caption_template"
             view.sample.notes.append(Note("missing_captions", message))
+            parts = _without(own, parts)
         filled = [
             "".join(text + (values.get(name, caption) if name else "") for text, name in parts)
-            for caption in (_listed(captions) if own and captions else [""])
+            for caption in texts or [""]
         ]
         return filled if self.lines or isinstance(captions, list) else filled[0]
 
@@ -118,6 +126,18 @@ class Captions:
         if not (text := _as_text(value, name)):
             raise SampleError(f"it has no {name}, which --caption_template needs")
         return text
+
+
+def _without(names: set[str], parts: Parts) -> Parts:
+    """Each name goes with the commas and spaces before it, or after it if it comes first."""
+    kept: Parts = []
+    for text, name in parts:
+        text = text if kept else text.lstrip(_SEPARATORS)
+        if name in names:
+            text, name = text.rstrip(_SEPARATORS), None
+        if text or name:
+            kept.append((text, name))
+    return kept
 
 
 def _listed(captions: str | list[str]) -> list[str]:

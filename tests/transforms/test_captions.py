@@ -34,7 +34,11 @@ def test_lines_are_the_same_however_the_file_was_saved(data):
         ({"caption": ["a", None, " ", 3]}, {"template": "sks {caption}"}, ["sks a", "sks 3"]),
         ({"caption": ["a\nb", "c"]}, {"template": "{caption}!", "lines": True}, ["a!", "b!", "c!"]),
         ({"caption": ["a", "b"]}, {"template": "a dog"}, ["a dog"]),
-        ({}, {"template": "sks {caption}"}, "sks "),
+        ({}, {"template": "sks {caption}"}, "sks"),
+        ({}, {"template": "sks, {caption}"}, "sks"),
+        ({"caption": " "}, {"template": "{caption}, sks"}, "sks"),
+        ({"caption": ""}, {"template": "sks, {caption}, {key}"}, "sks, k"),
+        ({"caption": "\n"}, {"template": "sks, {caption}", "lines": True}, ["sks"]),
         ({"label": 1}, {"template": "a {label}", "classes": ["cat", "dog"]}, "a dog"),
         ({"label": 0}, {"template": "class {label}"}, "class 0"),
         ({"metadata": {"my artist": "X"}}, {"template": "by {my artist}"}, "by X"),
@@ -96,6 +100,13 @@ def test_batches_draw_from_a_list_and_a_job_resumes_only_with_its_template(pixel
         (first, "one", "", "") for first in "ab"
     }
     assert "--caption_template was not set" in pixels("rows.jsonl", "--caption_template=x", exit=2)
+
+
+def test_rewrite_fills_a_class_prompt_anew_from_joined_fields(cli, encode):
+    write({"a.png": png(0), "rows.csv": "image,id,breed\na.png,a,pug\n", "new.csv": "id,breed\na,collie\n"})
+    encode("rows.csv", flag := "--caption_template=a {breed}")
+    cli("rewrite", "--input=out", "--output=new", flag, "--join=new.csv")
+    assert column(jaxenc.open_dataset("new"), "caption") == ["a collie"]
 
 
 def test_rewrite_applies_a_template_once(cli, encode):

@@ -70,8 +70,8 @@ class Rewriter(Maker):
         if captions.field == ALL and not is_joined and values.get(ONE) is not old.get(ONE):
             view, is_joined = view.replaced({ALL: None}), True  # One row of a join replaces the whole list.
         applied = (original.text_field, original.settings.get("caption_template"))
-        if not is_joined and (captions.field, captions.template) == applied:
-            captions = dataclasses.replace(captions, template=None)  # It has been applied already.
+        if not is_joined and (captions.field, captions.template) == applied and captions.caption_names(view):
+            captions = dataclasses.replace(captions, template=None)  # Or the trigger word would double.
         return captions.changes(view)
 
     def _joined(self, sample: Sample, old: Values, original: Original) -> Values:
