@@ -116,8 +116,8 @@ def fit(
     return Capacity(processes, threads, budget // max(1, processes), backlog)
 
 
-def shortage(size: Estimate, store: Store) -> tuple[str, bool] | None:
-    """Why the output may not fit, with the remedy; and whether that is as good as sure."""
+def shortage(size: Estimate, store: Store) -> tuple[str | None, bool]:
+    """Why the output may not fit, if so, with the remedy; and whether that is as good as sure."""
     free = free_bytes(store)
     if store.is_local:
         what, needed = "the output", size.samples * size.sample_bytes
@@ -131,7 +131,7 @@ def shortage(size: Estimate, store: Store) -> tuple[str, bool] | None:
             "Free some room, set TMPDIR to a larger disk, or give a lower --shard_size with a new --output"
         )
     if needed <= free:
-        return None
+        return None, False
     disk = f"the disk of {_staging_place(store)} has {byte_size(free)} free"
     return (
         f"{what} needs an estimated {byte_size(needed)}, and {disk}. {remedy}",

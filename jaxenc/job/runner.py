@@ -110,10 +110,7 @@ class _Run:
 
     def _require_room(self, plan: Plan, units: Iterable[int]) -> str | None:
         """Returns a shortage that is no reason to refuse."""
-        problem, is_sure = capacity.shortage(self._request.estimate(plan, units), self._store) or (
-            None,
-            False,
-        )
+        problem, is_sure = capacity.shortage(self._request.estimate(plan, units), self._store)
         if is_sure and not self._request.settings.allow_low_disk:
             raise RequestError(f"{problem}. --allow_low_disk starts the job all the same")
         return problem
@@ -134,11 +131,11 @@ class _Run:
             to_repair = resume.reopen_missing(store, plan, finished, self._log)
         resume.require_unchanged(store, plan, finished, self._request.inputs, settings.reading, self._log)
         remaining = sorted([*finished.remaining(), *to_repair])
+        store.sweep()  # First, so that what a killed job had staged counts as free.
         if remaining:
             if problem := self._require_room(plan, remaining):
                 self._log(f"warning: {problem}.")
             write_claim(store, plan)
-        store.sweep()
         return finished, remaining
 
     def _announce(self, plan: Plan, finished: FinishedUnits, remaining: list[int]) -> None:

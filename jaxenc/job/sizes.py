@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxenc.job.plan import RecordSize
 from jaxenc.job.settings import Encoding
 from jaxenc.models.encoders.protocol import CutSample, Encoder, Picture, Task
 from jaxenc.pipeline.record import source_name
-from jaxenc.survey.survey import Survey
+from jaxenc.survey.survey import Survey, which_are_clips
 from jaxenc.transforms.fields import Fields, FieldView
 
 
@@ -23,18 +24,17 @@ def record_size(
 ) -> RecordSize:
     """`typical` takes the largest bucket and whole clips. `least` takes the smallest, and no other fields."""
     layout, prepares = found.layout, [one.prepare for one in encoders if one.reads_pictures]
-    usual = layout.images if layout.several else layout.images[:1]
-    required = [name for name in layout.required if name in layout.images]
-    sure = required if layout.several else [min(layout.images, key=_is_clip)]
+    kinds = [kind for sample in found.samples if (kind := which_are_clips(sample, layout))] or [(False,)]
     smallest = min(encoding.geometry.sizes, key=math.prod)
     frames = 1 if encoding.clips.short_clips == "keep" else None
-    typical, least = (
-        task_bytes(task for prepare in prepares for task in prepare(sample))
-        for sample in (blank_sample(encoding, usual), blank_sample(encoding, sure, smallest, frames))
-    )
-    first = blank_sample(encoding, usual[:1]).pictures[0].views
-    channels = 3 * len(layout.pixels) + encoding.decoding.alpha_mask
-    typical += channels * len(first) * len(first[0]) * math.prod(first[0][0].shape[:2])
+
+    def encoded_bytes(sample: CutSample) -> int:
+        return task_bytes(task for prepare in prepares for task in prepare(sample))
+
+    least = min(encoded_bytes(blank_sample(encoding, kind, smallest, frames)) for kind in set(kinds))
+    usual = blank_sample(encoding, statistics.mode(kinds))
+    pixels = sum(frame[..., 0].size for view in usual.pictures[0].views for frame in view)
+    typical = encoded_bytes(usual) + pixels * (3 * len(layout.pixels) + encoding.decoding.alpha_mask)
     text = RecordSize.of(list(_text_bytes(found, encoding, encoders, text_encoding)))
     usable = sum(not sample.problem for sample in found.samples)
     least = 0 if encoding.geometry.no_upscale else (least + text.least) * usable // len(found.samples)
@@ -68,17 +68,16 @@ def task_bytes(tasks: Iterable[Task]) -> int:
 
 
 def blank_sample(
-    encoding: Encoding, names: Sequence[str], size: tuple[int, int] | None = None, frames: int | None = None
+    encoding: Encoding,
+    are_clips: Sequence[bool],
+    size: tuple[int, int] | None = None,
+    frames: int | None = None,
 ) -> CutSample:
-    """With black pictures of these names, by default of the largest size and with all their frames."""
+    """With a black still or clip for each of `are_clips`, by default of the largest size and length."""
     geometry, pictures = encoding.geometry, []
     frame = np.broadcast_to(np.uint8(0), (*(size or max(geometry.sizes, key=math.prod)), 3))
-    for name in names:
-        count = frames or encoding.clips.frame_count if _is_clip(name) else 1
+    for is_clip in are_clips:
+        count = (frames or encoding.clips.frame_count) if is_clip else 1
         views = [[frame] * count] * math.prod(geometry.view_shape)
-        pictures.append(Picture(name, views, bool(geometry.view_shape), _is_clip(name)))
+        pictures.append(Picture("blank", views, bool(geometry.view_shape), is_clip))
     return CutSample(pictures, lambda _: None, [])
-
-
-def _is_clip(name: str) -> bool:
-    return name.startswith("video")

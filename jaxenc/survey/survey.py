@@ -67,7 +67,7 @@ def survey(
         request_checks.require_no_mask_folder(look)
         warnings = [*split_checks.warnings(look), *request_checks.label_warnings(look)]
         if fields:
-            clips = [sample for sample in samples if _has_clip(sample, found)]
+            clips = [sample for sample in samples if any(which_are_clips(sample, found))]
             if any(FRAME_FOLDER not in sample.members for sample in clips):
                 video.require_decoder()
             if "clip_times" not in (needed or {}).values():
@@ -111,13 +111,16 @@ def _kept_bytes(sample: Sample, found: layout.Layout) -> int:
     return Sample(sample.key, members, columns).weight()
 
 
-def _has_clip(sample: Sample, found: layout.Layout) -> bool:
+def which_are_clips(sample: Sample, found: layout.Layout) -> tuple[bool, ...]:
+    """For each picture that is encoded. Empty for a sample that lacks one."""
+
+    def is_clip(field: layout.MediaField) -> bool:
+        path = cells.reference(sample.columns[field.source]) if field.is_column else None
+        return media.is_clip(media.content(sample, field), field) or cells.extension(path or "") in CLIPS
+
     with contextlib.suppress(SampleError):
-        for field in found.roles(sample).images:
-            path = cells.reference(sample.columns[field.source]) if field.is_column else None
-            if media.is_clip(media.content(sample, field), field) or cells.extension(path or "") in CLIPS:
-                return True
-    return False
+        return tuple(map(is_clip, found.roles(sample).images))
+    return ()
 
 
 def _first_inputs(limit: int, inputs: list[Input], units: list[Unit], context: Context) -> list[Unit]:

@@ -8,10 +8,11 @@ import types
 from pathlib import Path
 
 import pytest
-from making import ROOT, png, write, write_shards
+from making import ROOT, clip, png, write, write_shards
 
 from jaxenc import machine
 from jaxenc.job import capacity, devices
+from jaxenc.storage.store import Store
 
 T5 = f"--text_model={ROOT}/tests/stored/format_2/t5"
 SDXL = capacity.Estimate(10_000_000, 128 * 128 * 8 * 4 + 1000, 10_000)
@@ -76,6 +77,23 @@ def test_pictures_that_will_be_left_out_are_no_reason_to_refuse(pixels, set_free
     assert "2 written" in pixels(
         "rows.csv", "--resolution=256", "--classes=classes.txt", "--max_loss=1", "--output=cats"
     )
+
+
+def test_a_clip_is_told_from_a_still_by_its_file_and_not_by_its_column(pixels, set_free):
+    write({"a.png": png(0), "stills.csv": "video_frame\na.png\n"})
+    write({"a.mkv": clip(range(16)), "clips.csv": "path\na.mkv\n"})
+    set_free(10**6)
+    assert "1 written" in pixels("stills.csv", "--resolution=256")
+    assert "estimated 3.15 MB" in pixels("clips.csv", "--resolution=256", "--output=clips", exit=2)
+
+
+def test_what_a_killed_job_had_staged_counts_as_free(pixels, monkeypatch):
+    write({f"{n}.png": png(n) for n in range(2)}, "in")
+    pixels("in", "--shard_size=1", "--worker_index=0", "--worker_count=2")
+    left = Path(Store("out")._staging, "killed")
+    write({left.name: "half a shard"}, left.parent)
+    monkeypatch.setattr(capacity, "free_bytes", lambda _: 0 if left.exists() else 10**6)
+    assert "Complete: 2 written" in pixels("in", "--shard_size=1")
 
 
 def test_a_resumed_job_counts_only_what_remains(pixels, set_free):

@@ -138,7 +138,7 @@ class ReusingRequest(EncodeRequest):
             self.log(f"An earlier version of jaxenc made {self._store.url}. {earlier_rules.TAKEN}.")
         dtypes, reasons = {}, {}
         for number, encoder in enumerate(self.encoders):
-            spec = encoder.prepare(blank_sample(self.encoding, ["video"], frames=1))[0].outputs[0][1]
+            spec = encoder.prepare(blank_sample(self.encoding, are_clips=[True], frames=1))[0].outputs[0][1]
             if found := self._obstacles(number, spec.role, spec.dtype):
                 reasons[encoder.name] = "; ".join(found)
             else:
