@@ -17,8 +17,9 @@ class CaptionDraw:
         fields, text = manifest["fields"], text_field(manifest)
         self._embeddings = [name for name in loaded if "longest_list" in fields[name]]
         has_lists = text in fields and fields[text]["type"] in ("json", "mixed")
-        self._has_first = has_lists and text == ALL and ONE in loaded
-        self._text = text if self._has_first or (has_lists and text in loaded) else None
+        self._replaces_first = has_lists and text == ALL and ONE in loaded
+        """Whether `caption` holds the first of `captions`, and so must become the drawn one."""
+        self._text = text if self._replaces_first or (has_lists and text in loaded) else None
         self.fields = [*self._embeddings, *([self._text] if self._text else [])]
         """The columns that it needs. Without any, there is nothing to draw."""
 
@@ -26,12 +27,13 @@ class CaptionDraw:
         """Replaces each list in `columns` by one entry. `draws` has a number in 0..1 for each record."""
         for name in self._embeddings:
             columns[name] = [_drawn(value, draw) for value, draw in zip(columns[name], draws, strict=True)]
-        for row, value in enumerate(columns[self._text] if self._text else ()):
+        texts = columns[self._text] if self._text else []
+        for row, value in enumerate(texts):
             with contextlib.suppress(SampleError):  # It is other JSON than captions, and stays as it is.
                 captions = captions_in(value, "")
-                columns[self._text or ""][row] = drawn = _drawn(captions, draws[row]) if captions else ""
-                if self._has_first and captions and columns[ONE][row] == captions[0]:
-                    columns[ONE][row] = drawn
+                texts[row] = _drawn(captions, draws[row]) if captions else ""
+                if self._replaces_first and captions and columns[ONE][row] == captions[0]:
+                    columns[ONE][row] = texts[row]
 
 
 def _drawn(value: Any, draw: float) -> Any:

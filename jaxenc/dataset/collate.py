@@ -63,6 +63,8 @@ class Collate:
         self._captions = CaptionDraw(manifest, self.fields)
         self._empty_caption = self._load_empty_caption() if form.caption_dropout else {}
         self._random_runs = form.clip_start == "random" or not (form.clip_start or self._model.get("causal"))
+        if self._random_runs:
+            self._require_runs_in_line()
         self.normalization = normalization.Normalization.of(self._model).replaced(form.scale, form.shift)
         if not self.normalization.is_known and self._with_role(*MOMENT_ROLES):
             raise RequestError(
@@ -72,6 +74,18 @@ class Collate:
 
     def _with_role(self, *roles: str) -> list[str]:
         return [name for name in self.fields if name in self._specs and self._specs[name].role in roles]
+
+    def _require_runs_in_line(self) -> None:
+        """One draw gives fields the same frames only if they have one length, stored and cut."""
+        cut = {length for name, length in self._lengths.items() if TIME in self._specs[name].axes}
+        is_causal = self._model.get("causal")
+        for name in self._with_role("first_frame", "rgb", "alpha"):
+            if cut and TIME in self._specs[name].axes and (is_causal or cut != {self._lengths.get(name)}):
+                remedy = "" if is_causal else ", or give it the clip's length in lengths"
+                raise RequestError(
+                    f"{name} wouldn't line up with a clip that is cut at random; "
+                    f"pass clip_start='first'{remedy}"
+                )
 
     def _follow_text_model(self, text_model: dict[str, Any]) -> None:
         """Pads as the model's pipeline does. One of its outputs has tokens, whatever it was renamed to."""
@@ -104,10 +118,8 @@ class Collate:
         # One draw serves all the fields of a record, so that pairs and masks stay aligned.
         views = rng.integers(self._model["view_shape"] or 1, size=len(records))
         starts = rng.random(len(records))
-        batch, columns = (
-            {},
-            parse_columns(self.files, records, dict.fromkeys([*self.fields, *self._captions.fields])),
-        )
+        batch = {}
+        columns = parse_columns(self.files, records, dict.fromkeys([*self.fields, *self._captions.fields]))
         # These have generators of their own, so that the rest of the batch is the same.
         if self._empty_caption or self._captions.fields:
             for_dropout, for_caption = (own.random(len(records)) for own in rng.spawn(2))
