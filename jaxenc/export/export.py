@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import math
 import os
 import re
@@ -12,21 +11,26 @@ from typing import Any
 import numpy as np
 
 from jaxenc.dataset.fields import job_settings, label_field, safe_names
+from jaxenc.dataset.reader import Dataset
 from jaxenc.errors import RequestError
 from jaxenc.export.caption_lists import CAPTION
+from jaxenc.export.folder import MARKER
 from jaxenc.export.formats import ExportSettings
 from jaxenc.export.rows import Rows
 from jaxenc.format import records
 from jaxenc.format.specs import PICTURE_ROLES, TOKEN, specs_of
 from jaxenc.sources.encoded import text_field
 from jaxenc.sources.sample import MASK_NAMES
+from jaxenc.storage import failures
 from jaxenc.storage.store import Store
 
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000
 
 
 class Export:
-    def __init__(self, settings: ExportSettings, manifest: dict[str, Any], count: int) -> None:
+    def __init__(
+        self, settings: ExportSettings, manifest: dict[str, Any], count: int, dataset: Dataset
+    ) -> None:
         """`manifest` describes the rows, as if they were a dataset's records, and `count` counts them."""
         self.settings, self.manifest, self.count, self.store = (
             settings,
@@ -34,6 +38,8 @@ class Export:
             count,
             Store(settings.output),
         )
+        self.dataset = dataset
+        """For a check that the manifest can't answer."""
         self.model: dict[str, Any] = manifest["model"]
         self.fields: dict[str, dict[str, Any]] = manifest["fields"]
         self.renamed = _renamed(settings.rename, self.fields)
@@ -57,6 +63,12 @@ class Export:
         """The name of the captions' field, which the rows may lack."""
         self.has_caption_axis = any(CAPTION in self.specs[name].axes for name in embeddings.values())
         """Whether each row has a list of captions, and an embedding of each: see `caption_lists`."""
+
+    @property
+    def was_begun(self) -> bool:
+        """If so, the dataset has passed `check` before, or else the folder will be refused as another's."""
+        with failures.denial_is_a_request_error():
+            return self.store.read(MARKER) is not None
 
     @property
     def main_codes(self) -> str | None:
@@ -144,11 +156,28 @@ class Export:
             file.write(data)
 
     def groups(self, rows: Rows) -> Iterator[list[dict[str, Any]]]:
-        """The rows' fields, a few megabytes at a time."""
-        stored = sum(shard["bytes"] for shard in self.manifest["shards"])
-        size = self.manifest["written"] * _GROUP_BYTES // (stored or 1)
-        while group := [fields for _, fields in itertools.islice(rows, min(max(1, size), 10_000))]:
+        """The rows' fields, a few megabytes at a time, however their sizes vary.
+
+        Each is a row group in parquet, and the Hub's viewer refuses one of over 300 MB.
+        """
+        group, size = [], 0
+        for _, fields in rows:
+            group.append(fields)
+            size += sum(map(_written_bytes, fields.values()))
+            if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+                yield group
+                group, size = [], 0
+        if group:
             yield group
+
+
+def _written_bytes(value: Any) -> int:
+    """Roughly. Small numbers may be widened to 32 bits."""
+    if isinstance(value, np.ndarray):
+        return value.size * max(4, value.itemsize)
+    if isinstance(value, dict | list):
+        return len(json_text(value))
+    return len(value) if isinstance(value, str | bytes) else 8
 
 
 def _renamed(items: Iterable[str], fields: Collection[str]) -> dict[str, str]:

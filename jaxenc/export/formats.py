@@ -46,7 +46,9 @@ FORMATS = {
         takes_views=True,
         limits_bytes=True,
     ),
-    "edm2": Format("EDM2 and REPA", "part-{index}.jsonl", has_fixed_fields=True),
+    "edm2": Format("EDM2", "part-{index}.jsonl", has_fixed_fields=True),
+    "repa": Format("REPA", "part-{index}.jsonl", has_fixed_fields=True),
+    "rar": Format("RAR", "part-{index}.jsonl", None, has_fixed_fields=True),
     "maxdiffusion": Format(
         "its SD, SDXL, Flux and Wan trainers",
         "part-{index}-of-{count}-{request}.tfrec",
@@ -72,7 +74,7 @@ class ExportSettings:
     )
     rows_per_file: int | None = option(
         None,
-        "By default 100,000 for parquet, 10,000 for tars, all for HDF5; "
+        "By default 100,000 for parquet, 10,000 for tars, all for hdf5 and rar; "
         "at most about 500 MB for hub and maxdiffusion.",
     )
     shuffle: bool = option(False, "Mix the records, as a dataset sorted by class needs.")

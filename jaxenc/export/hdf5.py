@@ -22,6 +22,7 @@ _COMPANIONS = ("present", "index_list")
 
 
 def check(export: Export) -> Iterator[str]:
+    yield from checks.large_codebook(export, "discrete-interpolants", "mask id")
     yield from checks.label_type(export, "there is no cls_id")
     if export.renamed.get("label", "cls_id") == "cls_id":
         remedy = "give --rename=label=label, which adds label_present"

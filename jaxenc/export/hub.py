@@ -208,6 +208,8 @@ def _code(export: Export) -> list[str]:
     main = export.main_codes or next(iter(export.pictures), None)
     if main:
         lines += ["", "", *_picture_code(export, main, names[main])]
+    if uneven := [names[name] for name, spec in export.pictures.items() if None in spec.shape]:
+        lines += ["", "", *_batch_code(uneven)]
     if export.has_caption_axis:
         lines += [
             "",
@@ -220,6 +222,21 @@ def _code(export: Export) -> list[str]:
             *_text_code(export, export.embedding, names),
         ]
     return lines
+
+
+def _batch_code(columns: list[str]) -> list[str]:
+    """For buckets, and for clips of several lengths."""
+    return [
+        "def batches(batch_size, seed=0):",
+        '    """One epoch, as lists of rows of one size, for torch.stack. The last ones may be short."""',
+        "    waiting = {}",
+        "    for row in rows.shuffle(seed=seed):",
+        f"        size = tuple(None if row[name] is None else row[name].shape for name in {columns!r})",
+        "        waiting.setdefault(size, []).append(row)",
+        "        if len(waiting[size]) == batch_size:",
+        "            yield waiting.pop(size)",
+        "    yield from waiting.values()",
+    ]
 
 
 def _text_code(export: Export, name: str, names: dict[str, str]) -> list[str]:

@@ -17,6 +17,7 @@ from jaxenc.format import normalization
 from jaxenc.format.specs import TIME
 
 Features = dict[str, np.ndarray]
+_SCHNELL_LENGTH = 256
 
 
 class _Row(NamedTuple):
@@ -112,14 +113,31 @@ def check(export: Export) -> Iterator[str]:
     used = [name, *_text_fields(export, trainer)]
     _require_autoencoder(export, trainer)
     _require_shape(export, trainer, name)
+    length = f"max_sequence_length={_flux_length(export)}, " if trainer.name == "Flux" else ""
     yield (
-        f"For maxdiffusion's {trainer.name} trainer: set dataset_type=tfrecord, "
+        f"For maxdiffusion's {trainer.name} trainer: set dataset_type=tfrecord, {length}"
         "cache_latents_text_encoder_outputs=True, and train_data_dir to this folder"
     )
     yield from _unusual_sizes(export, trainer, name, used[1])
     if export.settings.seed and trainer.name in ("SD", "Flux"):
         yield f"The {trainer.name} trainer's latents aren't sampled here, so --seed affects only --shuffle"
     yield from checks.left_out([field for field in export.arrays if field not in used], "maxdiffusion")
+
+
+def _flux_length(export: Export) -> int:
+    """The tokens that the trainer must be compiled for.
+
+    FLUX.1-schnell's text encoders are FLUX.1-dev's, so a dataset tells them apart only by name. The cut must
+    come before T5, which attends to its padding: the first 256 of 512 states are other values.
+    """
+    length = int(export.padding["length"])
+    if "schnell" in export.manifest["text_model"]["name"].lower() and length != _SCHNELL_LENGTH:
+        raise RequestError(
+            f"maxdiffusion compiles FLUX.1-schnell for {_SCHNELL_LENGTH} tokens, and the dataset's "
+            f"embeddings have {length}; give encode or rewrite that --text_model with "
+            f"--text_length={_SCHNELL_LENGTH}. To train FLUX.1-dev, give it as --text_model"
+        )
+    return length
 
 
 def _text_fields(export: Export, trainer: _Trainer) -> list[str]:

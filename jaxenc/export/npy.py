@@ -14,7 +14,7 @@ from jaxenc.export.export import Export, json_text, npy_bytes
 from jaxenc.export.rows import Rows
 from jaxenc.format.specs import HEIGHT, VIEW, Spec
 
-_IMAGENET_RECORDS = 1_281_167
+_IMAGENET_RECORDS, _CODEBOOK = 1_281_167, 16384
 
 
 def check(export: Export) -> Iterator[str]:
@@ -29,6 +29,8 @@ def check(export: Export) -> Iterator[str]:
             f"LlamaGen's dataset/imagenet.py expects exactly {_IMAGENET_RECORDS:,} files; "
             f"change that number to {export.count}"
         )
+    if (size := export.model.get("codebook_size")) not in (None, _CODEBOOK):
+        yield f"LlamaGen expects {_CODEBOOK:,} codes; give it --vocab-size={size}"
     yield from checks.pixel_range(export, "LlamaGen", "signed")
     no_labels = f"there is no imagenet{_height(export)}_labels folder, which LlamaGen needs"
     if "label" not in export.fields:

@@ -24,6 +24,7 @@ def check(export: Export) -> Iterator[str]:
         16,
     ):  # It could be its tokenizer.
         yield from checks.pixel_range(export, "dalle-mini", "unit")
+    yield from checks.large_codebook(export, "dalle-mini", "start token")
     if any(s.role != "codes" or TIME in s.axes or varies_in_size(s) for s in export.pictures.values()):
         yield (
             "dalle-mini reads VQ codes of stills of one size, so this format flattens each picture. "

@@ -25,7 +25,7 @@ def run_export(settings: ExportSettings, log: Callable[[str], None]) -> int:
     has_views = bool(dataset.manifest["model"]["view_shape"])
     per_view = has_views and (settings.row_per_view or not format.takes_views)
     reader = RowReader(dataset.files, settings.seed if settings.shuffle else None, per_view=per_view)
-    export = Export(settings, reader.manifest, reader.count)
+    export = Export(settings, reader.manifest, reader.count, dataset)
     messages, store = [*_flag_messages(settings, per_view), *module.check(export)], export.store
     each = settings.rows_per_file or _rows_per_file(format, export)
     # A copy of the dataset in a bucket is shuffled in another order.

@@ -16,6 +16,7 @@ _FEATURE = "caption_feat"
 
 
 def check(export: Export) -> Iterator[str]:
+    yield from checks.large_codebook(export, "discrete-interpolants", "mask id")
     yield from checks.label_type(export, "there is no cls_id.cls")
     if export.label and (absent := export.absent(export.label)):
         yield f"{absent:,} of the rows have no label, and so no cls_id.cls"

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 import yaml
-from made_up import latent_rows, write_dataset, write_latents
+from made_up import latent_rows, write_bucketed, write_dataset, write_latents
 from making import ROOT
 from markdown_it import MarkdownIt
 
@@ -146,3 +147,22 @@ def test_the_cards_code_takes_one_view_for_a_picture_and_its_mask(hub, views):
     for view in (0, 1):
         pixels = defined["pixels"]({"image_codes": np.array(row["image_codes"]).view(Tensor)}, view)
         assert pixels[0].tolist() == row["mask"][view]
+
+
+def test_row_groups_are_bounded_where_the_large_rows_come_together(cli, monkeypatch):
+    monkeypatch.setattr("jaxenc.export.export._GROUP_BYTES", 400_000)
+    rows = [row | {"file": bytes(300_000 * (n < 4))} for n, row in enumerate(latent_rows(40))]
+    write_latents("in", rows)
+    cli("export", "--input=in", "--output=x", "--format=hub")
+    facts = pyarrow.parquet.read_metadata(next(Path("x/data").iterdir()))
+    assert [facts.row_group(n).num_rows for n in range(facts.num_row_groups)] == [2, 2, 36]
+
+
+def test_the_cards_code_batches_each_bucket_apart(hub):
+    write_bucketed("in", [0, 1, 3, 0, 1, 0, 0, 1], 4)
+    defined = {"rows": hub("in").with_format("numpy")}
+    code = Path("x/README.md").read_text().split("```python")[1].split("```")[0]
+    exec(code[code.index("def ") :], defined)
+    batches = [np.stack([row["image_codes"] for row in batch]) for batch in defined["batches"](2)]
+    assert sorted(map(np.shape, batches)) == [(1, 2, 2), (1, 3, 1), (2, 1, 3), (2, 1, 3), (2, 2, 2)]
+    assert sorted(codes[0, 0] for batch in batches for codes in batch) == list(range(8))

@@ -109,7 +109,7 @@ def test_edm2_warns_of_the_pixel_range_and_the_autoencoder(export):
     assert "scale 0.13025" in said and "only square" in said
 
 
-def test_edm2_of_pixels_is_repas_images(export, views):
+def test_edm2_holds_pixels_too(export, views):
     export("edm2", input=views)
     wanted = jaxenc.open_dataset(views)[1]["image_codes"][1].transpose(2, 0, 1)
     np.testing.assert_array_equal(np.load("x/00000/img00000003.npy"), wanted, strict=True)
@@ -175,6 +175,18 @@ def test_maxdiffusion_for_flux_packs_the_mean(export):
     assert got["input_ids"].tolist() == [[0, 0, 0]] * 6
     np.testing.assert_array_equal(got["text_embeds"], row["caption_embedding"])
     np.testing.assert_array_equal(got["prompt_embeds"], row["caption_pooled"])
+
+
+def test_maxdiffusion_is_told_fluxs_length_and_schnell_takes_only_256_tokens(export):
+    write_latents("in", latent_rows(1), pipeline="FLUX.1", model=FLUX)
+    manifest = json.loads(Path("in/manifest.json").read_text())
+    for name, length, exit in (("schnell", 512, 2), ("schnell", 256, 0), ("dev", 512, 0)):
+        manifest["text_model"]["name"] = f"black-forest-labs/FLUX.1-{name}"
+        manifest["text_model"]["fields"]["caption_embedding"]["length"] = length
+        Path("in/manifest.json").write_text(json.dumps(manifest))
+        said = export("maxdiffusion", output=name, exit=exit)
+        assert ("--text_length=256" if exit else f"max_sequence_length={length},") in said
+        assert os.path.exists(name) != bool(exit)
 
 
 @pytest.mark.parametrize("frames", [3, 0])
