@@ -68,9 +68,22 @@ def test_codes_are_counted_and_decoded(report, images):
         "From 0 to 12 characters; the median is 11. Empty or absent: 1.",
         "|2|4 (33.3%)|",
         "|caption_feat|float16 [up to 3, 5]|12|",
-        "|resolution|32x32|",
+        "|Height x width|32x32|--resolution|",
+        "|Pixels given to the model|-1..1|--pixel_range|",
+        "|Shape of an encoded picture|4 x 4|",
     ):
         assert part in page.text
+    assert "<h1>codes</h1>" in page.source and "<title>jaxenc report: codes</title>" in page.source
+    assert not re.search(r"weights_hash|false|--frames|--rules", page.text)
+
+
+def test_a_large_codebook_is_charted_by_the_codes_that_occur(report):
+    codes = np.array([[0, 16384], [262143, 262143]], np.uint32)
+    roles = {"image_codes": ("codes", "height", "width")}
+    write_dataset("in", [{"key": "a", "image_codes": codes}], 1, roles, model={"codebook_size": 262144})
+    page = report("in", "--samples=0")
+    assert "3 of 262,144 codes (0.00114%) occur in 4 tokens" in page.text and "by chance" in page.text
+    assert re.findall(r"ranks \d to \d: ([\d.]+) uses", page.source) == ["2.0", "1.0", "1.0"]
 
 
 def test_latent_statistics_and_class_names_without_the_model(report, moments):
@@ -86,7 +99,9 @@ def test_latent_statistics_and_class_names_without_the_model(report, moments):
 @pytest.mark.parametrize(
     ("dataset", "part", "pictures"),
     [
-        pytest.param("format_1/finished", "|where|score != 0.6|", 6, marks=pytest.mark.slow),
+        pytest.param(
+            "format_1/finished", "|Samples are kept if|score != 0.6|--where|", 6, marks=pytest.mark.slow
+        ),
         ("format_1/half_done", "is unfinished: it has 1 of 2 shards", 3),
         ("format_1/converted", "Caption lengths: members/txt", 7),  # One file is no picture.
         ("format_2/finished", "|8x24|2 (33.3%)|", 6),

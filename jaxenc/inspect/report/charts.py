@@ -17,6 +17,7 @@ from jaxenc.inspect.report.page import Markup, Section, tag
 from jaxenc.wording import counted
 
 _MOST_BARS, _MOST_COLUMNS, _LABEL_LENGTH = 30, 50, 200
+_TOKENS_A_CODE = 5  # At that many, even use leaves under 1% of the codes unseen.
 
 
 class Tallies:
@@ -139,12 +140,17 @@ def _ranked(counts: np.ndarray, unit: str) -> Markup:
 
 
 def _codebook_use(name: str, counts: np.ndarray) -> Markup:
-    shares = counts[counts > 0] / counts.sum()
+    """Only the codes that occur are drawn: of a large codebook they may be too few to fill one column."""
+    used, tokens = counts[counts > 0], int(counts.sum())
+    shares = used / tokens
     note = (
-        f"{len(shares):,} of {len(counts):,} codes ({len(shares) / len(counts):.1%}) occur in "
-        f"{counted(int(counts.sum()), 'token')}. The perplexity is {np.exp(-shares @ np.log(shares)):,.0f}."
+        f"{len(used):,} of {len(counts):,} codes ({100 * len(used) / len(counts):.3g}%) occur in "
+        f"{counted(tokens, 'token')}, and are ranked below. "
+        f"The perplexity is {np.exp(-shares @ np.log(shares)):,.0f}."
     )
-    return _card(f"Codebook use: {name}", note, _ranked(counts, "uses"))
+    if tokens < _TOKENS_A_CODE * len(counts):
+        note += " With so few tokens for this codebook, codes are absent by chance."
+    return _card(f"Codebook use: {name}", note, _ranked(used, "uses"))
 
 
 def _latent_statistics(name: str, latents: LatentStatistics) -> Markup:

@@ -9,6 +9,7 @@ from jaxenc.errors import RequestError, describe
 from jaxenc.inspect import record_text, tiles
 from jaxenc.inspect.files import OutputFile
 from jaxenc.inspect.report import charts, page, sections
+from jaxenc.inspect.report import settings as job_settings
 from jaxenc.inspect.report.page import Markup, Section, tag
 from jaxenc.inspect.report.sampling import RecordSample, group_skips
 from jaxenc.job.status import read_status
@@ -61,9 +62,9 @@ def report(settings: ReportSettings, log: progress.Log) -> bool:
         sections.skipped(manifest, skips),
         records,
         sections.fields(manifest),
-        sections.settings(manifest),
+        job_settings.section(manifest),
     ]
-    file.write(page.document(store.url, body))
+    file.write(page.document(store.url.rpartition("/")[2] or store.url, body))
     for kind, lines in (("warning", warnings), ("damaged", damage)):
         for line in lines:
             log(f"{kind}: {line.rstrip('.')}.")

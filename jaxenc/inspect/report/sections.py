@@ -6,19 +6,12 @@ from typing import Any
 from jaxenc.dataset.reader import describe_unfinished
 from jaxenc.inspect import record_text
 from jaxenc.inspect.report import page
-from jaxenc.inspect.report.page import Markup, Section, tag
+from jaxenc.inspect.report.page import Section, tag
 from jaxenc.inspect.report.sampling import Skips
 from jaxenc.wording import byte_size, counted
 
 _MOST_REASONS, _MOST_WARNINGS = 30, 20
 _COUNTS = ("written", "filtered", "skipped", "reused")
-_DESCRIBED = {
-    "model": "Model",
-    "text_model": "Text model",
-    "sources": "Made from other datasets",
-    "reused_fields": "Fields that were reused",
-    "environments": "Made with",
-}
 
 Manifest = dict[str, Any]
 
@@ -83,28 +76,3 @@ def fields(manifest: Manifest) -> Section:
         for name, field in manifest["fields"].items()
     )
     return Section("Fields", [page.table(rows, ("Field", "Type", "Axes", "Records"))])
-
-
-def settings(manifest: Manifest) -> Section:
-    job = manifest["job"] or {}
-    command = "rewrite" if "rewrite" in job.get("settings", {}) else job.get("command")
-    general = {"command": command, **job.get("settings", {})}
-    general |= {name: manifest.get(name) for name in ("fingerprint", "format_version")}
-    inputs = list(dict.fromkeys(shard["input"] for shard in manifest["shards"] if shard.get("input")))
-    more = [f"and {len(inputs) - 5:,} more"] if len(inputs) > 5 else []
-    parts = [_entries({"input": "\n".join([*inputs[:5], *more])} | general)]
-    for name, title in _DESCRIBED.items():
-        if entry := manifest.get(name):
-            parts += [
-                tag("p", tag("b", title)),
-                *map(_entries, entry if isinstance(entry, list) else [entry]),
-            ]
-    return Section("Settings", parts)
-
-
-def _entries(entries: Mapping[str, Any]) -> Markup:
-    """Those that are set."""
-    rows = ((name, record_text.shareable(value)) for name, value in entries.items())
-    return page.table(
-        (name, record_text.described(value)) for name, value in rows if value not in (None, "", [])
-    )
