@@ -14,7 +14,7 @@ from jaxenc.dataset.fields import caption_field, job_settings, safe_names
 from jaxenc.dataset.reader import describe_unfinished, open_dataset
 from jaxenc.errors import RequestError
 from jaxenc.format.specs import TIME, Spec
-from jaxenc.inspect import files, npy_codes, sheet, tiles
+from jaxenc.inspect import exported, files, npy_codes, sheet, tiles
 from jaxenc.models.tokenizer import Tokenizer, load_tokenizer
 from jaxenc.options import option, require_at_least, required
 from jaxenc.progress import Log
@@ -29,7 +29,7 @@ _FILE_ENDINGS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif", ".png", ".jpg"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeSettings:
-    input: str = required("An encoded dataset, or a .npy file of codes.")
+    input: str = required("An encoded dataset, a .npy file of codes or latents, or an edm2 or repa export.")
     output: str | None = option(
         None, "A folder for the PNG or MP4 files; or NAME.mp4, for one record's clip."
     )
@@ -41,6 +41,10 @@ class DecodeSettings:
     model_config: str | None = option(None, "The model's config file, if it isn't beside the weights.")
     pixel_range: Literal["unit", "signed"] | None = option(None, "For a .npy file. By default the model's.")
     resolution: str | None = option(None, "For a .npy file whose pictures aren't square: HxW in pixels.")
+    channel_axis: int | None = option(None, "For a .npy file whose shape leaves it open: 1 for [n, c, h, w].")
+    latents: Literal["raw", "normalized"] | None = option(
+        None, "For a .npy file of latents: as the autoencoder gives them, or as a diffusion model does."
+    )
     mask_id: int | None = option(None, "A code that stands for a mask. It is decoded as --mask_as.")
     mask_as: int = option(0, "The code that replaces --mask_id.")
 
@@ -147,8 +151,12 @@ def decode(settings: DecodeSettings, log: Log) -> str:
     with failures.denial_is_a_request_error():
         output = _Output(settings.output, settings, log) if settings.output else None
         grid = sheet.sheet_file(settings.grid) if settings.grid else None
+        export = exported.export_at(settings.input)
     progress.phase("loading the model")
-    source = (_from_array if settings.input.lower().endswith(".npy") else _from_dataset)(settings, log)
+    if export:
+        source = _from_export(settings, export)
+    else:
+        source = (_from_array if _is_array(settings.input) else _from_dataset)(settings, log)
     rows: list[sheet.Row] = []
     pictures, sizes, room = 0, set(), _SHEET_PICTURES if grid else 0
     total = source.total if output else min(source.total, _SHEET_PICTURES)
@@ -192,7 +200,7 @@ def _row(record: Encoded, pictures: list[tiles.Tile], caption: str | None) -> sh
     if len(shown) == 1:
         shown = [shown[0]._replace(label="")]
     title = f"{record.number}: {record.values['key']}" if record.values else str(record.number)
-    return sheet.Row(title, record.values[caption] if caption else None, shown)
+    return sheet.Row(title, record.values.get(caption) if caption else None, shown)
 
 
 def _from_dataset(settings: DecodeSettings, log: Log) -> DecodeInput:
@@ -207,6 +215,8 @@ def _from_dataset(settings: DecodeSettings, log: Log) -> DecodeInput:
         settings.resolution and parse_resolution(settings.resolution) != size
     ):
         raise RequestError("a dataset knows its own --pixel_range and --resolution; they are for .npy files")
+    if settings.latents or settings.channel_axis is not None:
+        raise RequestError("a dataset knows its own layout; --latents and --channel_axis are for .npy files")
     fields = dataset.manifest["fields"]
     stems = {name: tiles.picture_name(name) for name, field in fields.items() if field.get("role") == "codes"}
     stems = stems if len(set(stems.values())) == len(stems) else {name: name for name in stems}
@@ -231,13 +241,50 @@ def _from_array(settings: DecodeSettings, log: Log) -> DecodeInput:
         raise RequestError("a .npy file doesn't say which model made it; give --model")
     codes = npy_codes.open_codes(settings.input)
     tokenizer = load_tokenizer(settings.model, settings.pixel_range, config=settings.model_config)
-    records, axes = npy_codes.as_records(codes, settings.input, tokenizer, settings.resolution)
+    records, axes = npy_codes.as_records(
+        codes, settings.input, tokenizer, settings.resolution, settings.channel_axis
+    )
+    unscaled = npy_codes.unscaling(records, settings.input, tokenizer, settings.latents)
     if tokenizer.causal and TIME not in axes:
-        log(f"Taking these for {counted(len(records), 'still')}. Clips are [records, t, h, w, c].")
+        log(
+            f"Taking these for {counted(len(records), 'still')}. Clips have five axes, with the records first."
+        )
     records = records[: settings.limit]
     npy_codes.require_valid(records, settings.input, tokenizer, settings.mask_id, settings.mask_as)
-    each = (Encoded(number, list(tiles.views_of("", record, axes))) for number, record in enumerate(records))
+    each = (
+        Encoded(number, list(tiles.views_of("", unscaled(it), axes))) for number, it in enumerate(records)
+    )
     return DecodeInput(tokenizer, each, len(records))
+
+
+def _from_export(settings: DecodeSettings, export: exported.Exported) -> DecodeInput:
+    if settings.model is None:
+        raise RequestError("an export doesn't name the model that made it; give --model")
+    if settings.latents == "normalized" or settings.channel_axis not in (None, 0, -3):
+        raise RequestError(
+            f"{settings.input} is raw, with its channels first; drop --latents and --channel_axis"
+        )
+    pixel_range = settings.pixel_range or export.model["pixel_range"]
+    tokenizer = load_tokenizer(settings.model, pixel_range, config=settings.model_config)
+    export.require_same(tokenizer)
+    rows, total = (
+        (iter([(settings.input, {})]), 1) if _is_array(settings.input) else (export.rows(), export.count)
+    )
+
+    def each() -> Iterator[Encoded]:
+        for number, (url, fields) in enumerate(itertools.islice(rows, settings.limit)):
+            (record,), axes = npy_codes.as_records(
+                npy_codes.open_codes(url), url, tokenizer, settings.resolution, 0
+            )
+            yield Encoded(number, list(tiles.views_of("", record, axes)), fields)
+
+    return DecodeInput(
+        tokenizer, each(), min(total, settings.limit or total), caption_field=export.caption_field
+    )
+
+
+def _is_array(url: str) -> bool:
+    return url.lower().endswith(".npy")
 
 
 def _file_name(source: DecodeInput, record: Encoded, view: tiles.View) -> str:

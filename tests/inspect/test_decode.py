@@ -186,7 +186,7 @@ def test_moments_and_latents(cli, moments):
     np.save("latents.npy", stored[..., :6])
     np.save("overflowed.npy", np.stack([stored[0], stored[1] * np.inf]))
     model = f"--model={dataset.manifest['model']['name']}"
-    cli("decode", "--input=latents.npy", "--output=z", model)
+    cli("decode", "--input=latents.npy", "--output=z", "--latents=raw", model)
     np.testing.assert_equal(pictures("z"), {"000000": wanted[0], "000001": wanted[1]})
     assert (
         "record 1: The latents hold"
