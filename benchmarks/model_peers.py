@@ -27,7 +27,7 @@ import torch
 import webdataset
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
-from originals import FULL_SIZE, build
+from originals import FULL_SIZE, OtherTokenizer, build
 
 GPU_BATCH = 32
 
@@ -83,7 +83,8 @@ class Peers:
         model = (
             diffusers.AutoencoderKL.from_pretrained(folder) if is_diffusers else build(FULL_SIZE[name], {})
         )
-        module = (Decode if decode else Encode)(model, getattr(torch, dtype)).eval()
+        wrap = Decode if decode else Encode
+        module = model if isinstance(model, OtherTokenizer) else wrap(model, getattr(torch, dtype)).eval()
         export = self.work / f"{name}-{'decode' if decode else 'encode'}-{self.batch}.onnx"
         channels_last = copy.deepcopy(module).to(self.device, memory_format=torch.channels_last)
         runs: dict[str, Callable[[int], Run]] = {

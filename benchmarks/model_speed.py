@@ -56,6 +56,9 @@ ROWS = {
     "f16": Row("f16 encoding, exact", "f16"),
     "vq-f8": Row("vq-f8 encoding, exact", "vq-f8"),
     "sd-vae": Row("SD VAE encoding, exact", "sd-vae"),
+    "maskgit": Row("MaskGIT encoding, exact", "maskgit"),
+    "ibq": Row("IBQ encoding with 262,144 codes, exact", "ibq"),
+    "open-magvit2": Row("Open-MAGVIT2 encoding, exact", "open-magvit2"),
     "decode": Row("f16 decoding, exact", "f16", decode=True),
 }
 

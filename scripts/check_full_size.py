@@ -1,4 +1,4 @@
-"""Checks each family at full size, with seeded weights, against taming and diffusers.
+"""Checks each family at full size, with seeded weights, against its original code.
 
     python scripts/check_full_size.py write DIR        # needs the packages that originals.py lists
     python scripts/check_full_size.py check DIR        # needs jaxenc; it may be another environment
@@ -20,7 +20,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 PHOTOS = sorted((Path(__file__).parents[1] / "examples" / "photos").glob("*.jpg"))
-MODELS = ("f16", "vq-f8", "sd-vae", "flux2", "wan2.1", "wan2.2")
+MODELS = ("f16", "vq-f8", "sd-vae", "flux2", "wan2.1", "wan2.2", "maskgit", "ibq", "open-magvit2")
 
 
 def photographs(side: int) -> np.ndarray:

@@ -1,24 +1,34 @@
-"""Rewrites tests/models/data: what taming and diffusers compute, and files that torch itself wrote.
+"""Rewrites tests/models/data: what the original models compute, and files that torch itself wrote.
 
-    python scripts/make_parity_answers.py
+    python scripts/make_parity_answers.py [CASE ...]
 
 It needs the packages that `originals.py` lists, and `omegaconf`. The tests need none of them.
 """
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from omegaconf import OmegaConf
-from originals import answers, build, clip_answers, diffusers_config, lightning_config, panning_clips
+from originals import (
+    answers,
+    build,
+    clip_answers,
+    diffusers_config,
+    lightning_config,
+    other_config,
+    panning_clips,
+)
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "models" / "data"
 
 _SMALL = {"ch": 32, "ch_mult": [1, 1], "num_res_blocks": 1, "attn_resolutions": [], "resolution": 32}
+_PLAIN = {"ch": 32, "ch_mult": [1, 2], "num_res_blocks": 1, "resolution": 32}
 _SMALL_WAN = {"base_dim": 4, "dim_mult": [1, 2, 4], "num_res_blocks": 1}
 CONFIGS = {
     "taming_vq": lightning_config(
@@ -29,6 +39,9 @@ CONFIGS = {
     "ldm_kl": lightning_config("ldm.models.autoencoder.AutoencoderKL", 4, **_SMALL, z_channels=4),
     # LlamaGen isn't on PyPI. It is taming's network, attending at the last level, with unit-length codes.
     "llamagen": lightning_config("llamagen", 8, 256, **_SMALL | {"attn_resolutions": [16]}, z_channels=16),
+    "maskgit": other_config("maskgit", 8, 256, **_PLAIN),
+    "ibq": other_config("ibq", 8, 256, **_SMALL | {"attn_resolutions": [16]}),
+    "open_magvit2": other_config("open-magvit2", 17, 2**17, **_PLAIN),
     "diffusers_kl": diffusers_config(
         "AutoencoderKL", block_out_channels=[16, 32], norm_num_groups=8, latent_channels=6, sample_size=64,
         use_quant_conv=False, use_post_quant_conv=False, scaling_factor=0.3611, shift_factor=0.1159,
@@ -55,10 +68,11 @@ CONFIGS = {
 OFFSETS = {"ldm_kl": {"encoder.mid.block_1.conv2.bias": 500.0, "decoder.up.0.block.0.conv2.bias": 500.0}}
 
 
-def write_answers() -> None:
+def write_answers(names: list[str]) -> None:
     photos = [Image.open(ROOT / "examples" / "photos" / f"{name}.jpg") for name in ("cat", "coffee")]
     images = np.stack([np.asarray(photo.resize((40, 24))) for photo in photos])
-    for name, config in CONFIGS.items():
+    for name in names:
+        config = CONFIGS[name]
         model = build(config, OFFSETS.get(name, {}))
         shapes = {key: list(weight.shape) for key, weight in model.state_dict().items()}
         case = json.dumps({"config": config, "shapes": shapes, "offsets": OFFSETS.get(name, {})})
@@ -109,5 +123,6 @@ def write_torch_files() -> None:
 
 
 if __name__ == "__main__":
-    write_answers()
-    write_torch_files()
+    write_answers(sys.argv[1:] or list(CONFIGS))
+    if not sys.argv[1:]:
+        write_torch_files()

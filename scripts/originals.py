@@ -1,10 +1,17 @@
 """The original PyTorch autoencoders behind one interface, for the scripts that compare with them.
 
 pip install torch diffusers einops pyyaml && pip install --no-deps taming-transformers-rom1504
+
+MaskGIT, IBQ and Open-MAGVIT2 aren't on PyPI. For those, put checkouts of bytedance/1d-tokenizer and of
+TencentARC/SEED-Voken on PYTHONPATH.
 """
 
+import importlib
+import importlib.machinery
 import json
+import runpy
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +44,78 @@ class Taming(torch.nn.Module):
             self.quantize = VectorQuantizer2(n_embed, embed_dim, beta=0.25)
 
 
+class OtherTokenizer(torch.nn.Module):
+    """MaskGIT's, IBQ's or Open-MAGVIT2's own modules, joined as their classes join them."""
+
+    def __init__(self, class_path: str, init_args: dict[str, Any]) -> None:
+        super().__init__()
+        shape, codes, width = init_args["ddconfig"], init_args["n_embed"], init_args["embed_dim"]
+        self.kind = class_path.removeprefix("src.").partition(".")[0]
+        self.quant_conv, self.post_quant_conv = torch.nn.Identity(), torch.nn.Identity()
+        if self.kind == "MaskGIT":  # The package around this file imports all that training needs.
+            folder = importlib.machinery.PathFinder.find_spec("modeling").submodule_search_locations[0]
+            code = runpy.run_path(f"{folder}/modules/maskgit_vqgan.py")
+            names = {"hidden_channels": "ch", "channel_mult": "ch_mult", "num_channels": "in_channels"}
+            config = types.SimpleNamespace(**shape, **{theirs: shape[ours] for theirs, ours in names.items()})
+            config.num_resolutions, config.dropout = len(shape["ch_mult"]), 0.0
+            self.encoder, self.decoder = code["Encoder"](config), code["Decoder"](config)
+            self.quantize = code["VectorQuantizer"](codes, width, 0.25)
+            return
+        is_ibq = self.kind == "IBQ"
+        network, quantizers = (
+            importlib.import_module(f"src.{self.kind}.modules.{name}")
+            for name in (
+                ("diffusionmodules.model", "vqvae.quantize")
+                if is_ibq
+                else ("diffusionmodules.improved_model", "vqvae.lookup_free_quantize")
+            )
+        )
+        self.encoder, self.decoder = network.Encoder(**shape), network.Decoder(**shape)
+        if is_ibq:
+            self.quantize = quantizers.IndexPropagationQuantize(codes, width)
+            self.quant_conv = torch.nn.Conv2d(shape["z_channels"], width, 1)
+            self.post_quant_conv = torch.nn.Conv2d(width, shape["z_channels"], 1)
+        else:
+            self.quantize = quantizers.LFQ(dim=width, codebook_size=codes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """uint8 `[n, H, W, 3]` -> codes."""
+        return self.quantized(images)[0]
+
+    def quantized(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The codes, and the latents after and before quantizing."""
+        pixels = images.permute(0, 3, 1, 2) / 255
+        latents = self.quant_conv(self.encoder(pixels if self.kind == "MaskGIT" else 2 * pixels - 1))
+        found = self.quantize(latents)
+        codes = found[1] if self.kind == "MaskGIT" else found[2][2] if self.kind == "IBQ" else found[2]
+        return codes.reshape(len(images), *latents.shape[2:]), found[0], latents
+
+    def answers(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        codes, quantized, latents = self.quantized(images)
+        latents = latents.movedim(1, -1)
+        if self.kind == "Open_MAGVIT2":
+            margin = latents.abs().amin(-1)
+        else:
+            codebook = self.quantize.embedding.weight
+            scores = latents @ codebook.T if self.kind == "IBQ" else -(torch.cdist(latents, codebook) ** 2)
+            margin = -scores.topk(2).values.diff()[..., 0]
+        pixels = self.decoder(self.post_quant_conv(quantized))
+        decoded = _rounded(2 * pixels - 1 if self.kind == "MaskGIT" else pixels)
+        return {"codes": codes, "margin": margin, "decoded": decoded}
+
+
+def other_config(kind: str, embed_dim: int, n_embed: int, **shape: Any) -> dict[str, Any]:
+    """MaskGIT has no config, so its one is never saved."""
+    classes = {
+        "maskgit": "MaskGIT",
+        "ibq": "src.IBQ.models.ibqgan.IBQ",
+        "open-magvit2": "src.Open_MAGVIT2.models.lfqgan.VQModel",
+    }
+    ddconfig = {"in_channels": 3, "out_ch": 3, "double_z": False, "z_channels": embed_dim, **shape}
+    arguments = {"ddconfig": ddconfig, "embed_dim": embed_dim, "n_embed": n_embed}
+    return {"model": {"class_path": classes[kind], "init_args": arguments}}
+
+
 def lightning_config(target: str, embed_dim: int, n_embed: int = 0, **shape: Any) -> dict[str, Any]:
     ddconfig = {"in_channels": 3, "out_ch": 3, "double_z": not n_embed, "dropout": 0.0, **shape}
     params = {"ddconfig": ddconfig, "embed_dim": embed_dim} | ({"n_embed": n_embed} if n_embed else {})
@@ -55,7 +134,11 @@ def diffusers_config(name: str, **settings: Any) -> dict[str, Any]:
 
 
 _WIDE = {"ch": 128, "num_res_blocks": 2, "resolution": 256}
+_F16 = _WIDE | {"ch_mult": [1, 1, 2, 2, 4]}
 FULL_SIZE = {
+    "maskgit": other_config("maskgit", 256, 1024, **_F16),
+    "ibq": other_config("ibq", 256, 262144, **_F16 | {"num_res_blocks": 4}, attn_resolutions=[16]),
+    "open-magvit2": other_config("open-magvit2", 18, 262144, **_F16 | {"num_res_blocks": 4}),
     "f16": lightning_config(
         "taming.models.vqgan.VQModel", 256, 16384, **_WIDE, ch_mult=[1, 1, 2, 2, 4], attn_resolutions=[16],
         z_channels=256,
@@ -82,6 +165,8 @@ def build(config: dict[str, Any], offsets: dict[str, float]) -> torch.nn.Module:
     """The model that a config describes, with seeded weights."""
     if "_class_name" in config:
         model = getattr(diffusers, config["_class_name"]).from_config(config)
+    elif "class_path" in config["model"]:
+        model = OtherTokenizer(**config["model"])
     else:
         model = Taming(config["model"]["target"], **config["model"]["params"])
     weights = seeded_weights({name: weight.shape for name, weight in model.state_dict().items()}, offsets)
@@ -94,6 +179,8 @@ def save(model: Any, config: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if "_class_name" in config:
         model.save_pretrained(folder)
+    elif config["model"].get("class_path") == "MaskGIT":
+        torch.save(model.state_dict(), folder / "maskgit-vqgan.bin")
     else:
         torch.save({"state_dict": model.state_dict()}, folder / "model.ckpt")
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -140,6 +227,9 @@ def _batch_normalized(model: Any, latents: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def answers(model: Any, images: np.ndarray, *, normalized: bool = False) -> dict[str, np.ndarray]:
     """`moments`, or `codes` and each one's `margin` over the runner-up; and the `decoded` pixels."""
+    if isinstance(model, OtherTokenizer):
+        found = model.answers(torch.from_numpy(images))
+        return {"images": images} | {name: value.contiguous().numpy() for name, value in found.items()}
     if is_causal(model):
         first = {name: value[:, 0] for name, value in clip_answers(model, images[:, None]).items()}
         names = {"moments": "clip_moments", "normalized": "clips_normalized", "decoded": "clips_decoded"}

@@ -53,16 +53,26 @@ def convolve(
 class Conv(nnx.Module):
     """A square convolution that keeps the size, or halves it with `stride=2`."""
 
-    def __init__(self, inputs: int, outputs: int, size: int, *, stride: int = 1, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        centred: bool = False,
+        has_bias: bool = True,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """Halving pads right and bottom only, unless it is `centred`."""
         self.kernel = initial_kernel((size, size, inputs, outputs), rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs))
-        self.stride = stride
+        self.bias = nnx.Param(jnp.zeros(outputs)) if has_bias else None
+        self.stride, self.pads_before = stride, centred or stride == 1
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Computes in the kernel's type, which is how a caller chooses bfloat16."""
         half = self.kernel.shape[0] // 2
-        # Halving pads right and bottom only.
-        return self._convolve(x, (half, half) if self.stride == 1 else (0, 1))
+        return self._convolve(x, (half if self.pads_before else 0, half))
 
     def unpadded(self, x: jax.Array) -> jax.Array:
         """For an `x` that has its padding already."""
@@ -71,7 +81,7 @@ class Conv(nnx.Module):
     def _convolve(self, x: jax.Array, padding: tuple[int, int]) -> jax.Array:
         kernel = self.kernel[...]
         y = convolve(x, kernel, (self.stride, self.stride), (padding, padding))
-        return (y + self.bias[None, None, None]).astype(kernel.dtype)
+        return y if self.bias is None else (y + self.bias[None, None, None]).astype(kernel.dtype)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, inside: jax.Array | None = None) -> jax.Array:

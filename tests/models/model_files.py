@@ -73,12 +73,27 @@ def publish(case: Case, folder: Path) -> Path:
     if "_class_name" in case.config:
         write(folder / "config.json", case.config)
         write(folder / "diffusion_pytorch_model.safetensors", case.weights)
+    elif case.config["model"].get("class_path") == "MaskGIT":
+        write(folder / "maskgit-vqgan.bin", case.weights)
+    elif "class_path" in case.config["model"]:
+        write(folder / "config.yaml", case.config)
+        write(folder / "model.ckpt", {"state_dict": with_moving_average(case.weights)})
     elif case.config["model"]["target"] == "llamagen":
         write(folder / "vq.pt", {"model": llamagen_names(case.weights)})
     else:
         write(folder / "config.yaml", case.config)
         write(folder / "model.ckpt", {"state_dict": case.weights | {"loss.logvar": np.zeros((), "f4")}})
     return folder
+
+
+def with_moving_average(weights: dict) -> dict:
+    """`weights` as the average, beside other ones."""
+    averages = {f"model_ema.{name.replace('.', '')}": weight for name, weight in weights.items()}
+    return (
+        {name: -weight for name, weight in weights.items()}
+        | averages
+        | {"model_ema.decay": np.ones((), "f4")}
+    )
 
 
 def prefixed(prefix: str, weights: dict) -> dict:

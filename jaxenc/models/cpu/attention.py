@@ -17,7 +17,8 @@ _KEYS_AT_ONCE, _QUERIES_AT_ONCE = 1024, 256
 
 def weights_of(conv: Any) -> Affine:
     """The kernel and the bias of any convolution."""
-    return np.asarray(conv.kernel[...], np.float32), np.asarray(conv.bias[...], np.float32)
+    kernel = np.asarray(conv.kernel[...], np.float32)
+    return kernel, np.asarray([0] * kernel.shape[-1] if conv.bias is None else conv.bias[...], np.float32)
 
 
 def matrix_of(conv: Conv) -> Affine:

@@ -19,7 +19,7 @@ from jax import lax
 from jaxenc.models.aligned import aligned
 from jaxenc.models.cpu import features
 from jaxenc.models.cpu.blocks import BlockLimits
-from jaxenc.models.cpu.winograd import DIRECT, Algorithm
+from jaxenc.models.cpu.winograd import AVERAGE, DIRECT, Algorithm
 
 UNPACKED_ROWS = 50
 """Up to this many, XLA's matrix product reads its right operand where it lies instead of repacking it."""
@@ -104,7 +104,24 @@ class DirectFilter:
         return y + self.bias[None]
 
 
-AnyFilter = Filter | OneOf | DirectFilter
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AverageFilter:
+    """The mean of each 2x2 pixels."""
+
+    bias: np.ndarray
+
+    algorithm = AVERAGE
+    block_limits = BlockLimits(256, 1)
+
+    def products(self, window: jax.Array, is_row_start: jax.Array) -> jax.Array:
+        return _transformed(AVERAGE, window, is_row_start)[0]
+
+    def to_pixels(self, y: jax.Array) -> jax.Array:
+        return y + self.bias[None]
+
+
+AnyFilter = Filter | OneOf | DirectFilter | AverageFilter
 
 
 def _transformed(a: Algorithm, window: jax.Array, is_row_start: jax.Array) -> jax.Array:

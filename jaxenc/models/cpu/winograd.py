@@ -68,6 +68,11 @@ def _halving(points: tuple[float, ...]) -> Algorithm:
     return Algorithm(before, taps, np.hstack([even.after, np.eye(tile)]), step=2 * tile)
 
 
+def centred(halving: Algorithm) -> Algorithm:
+    """Padded at the near end instead, so that every window is read one pixel earlier."""
+    return dataclasses.replace(halving, before=np.roll(halving.before, -1, axis=1))
+
+
 def _doubling(points: tuple[float, ...]) -> Algorithm:
     """Nearest-neighbour doubling, then the convolution. A doubled signal is 0 at the point -1."""
     plain = _toom_cook(points)
@@ -80,6 +85,7 @@ def _doubling(points: tuple[float, ...]) -> Algorithm:
 # The numbers are products for each output pixel, where a direct convolution takes 9. Larger tiles
 # take fewer, but have larger weights, overhang a small picture more, and round worse.
 DIRECT = Algorithm(np.eye(3), np.eye(3), np.ones((1, 3)), step=1)
+AVERAGE = Algorithm(np.array([[0, 0.5, 0.5, 0]]), np.ones((1, 3)), np.ones((1, 1)), step=2)
 TILE_2 = _toom_cook((0, 1, -1))  # 4
 TILE_4 = _toom_cook((0, 2 / 3, -2 / 3, 3 / 2, -3 / 2))  # 2.25; these points round better than ±1, ±2.
 TILE_6 = _toom_cook((0, 1, -1, 2, -2, 1 / 2, -1 / 2))  # 1.78

@@ -18,6 +18,8 @@ class Preset:
     resolution: int = DEFAULT_RESOLUTION
     scale: float | None = None
     shift: float | None = None
+    quantizer: str | None = None
+    """Where the publisher's files don't show it."""
 
 
 BUILT_IN = {
@@ -27,7 +29,8 @@ BUILT_IN = {
 
 _TAMING = "https://heibox.uni-heidelberg.de/d/{}/files/?p=%2Fckpts%2Flast.ckpt&dl=1"
 _LDM = "https://ommer-lab.com/files/latent-diffusion/{}.zip"
-_F16, _F8 = "16,384 codes, stride 16", "16,384 codes, stride 8"
+_MAGVIT2 = "TencentARC/Open-MAGVIT2-Tokenizer"
+_F16, _F8, _F16_LARGE = "16,384 codes, stride 16", "16,384 codes, stride 8", "262,144 codes, stride 16"
 
 PRESETS = {
     # DALL·E mini feeds 0..1 to weights that were trained on -1..1: the range belongs to its token set.
@@ -73,6 +76,33 @@ PRESETS = {
     "llamagen-vq16": Preset(_F16, "FoundationVision/LlamaGen", "vq_ds16_c2i.pt"),
     "llamagen-vq8": Preset(_F8, "FoundationVision/LlamaGen", "vq_ds8_c2i.pt"),
     "llamagen-vq16-t2i": Preset(_F16, "peizesun/llamagen_t2i", "vq_ds16_t2i.pt"),
+    "maskgit": Preset(
+        "1,024 codes, stride 16; RAR's",
+        "fun-research/TiTok",
+        "maskgit-vqgan-imagenet-f16-256.bin",
+        pixel_range="unit",
+    ),
+    **{
+        f"ibq-{codes}{kind}": Preset(
+            f"{codes:,} codes, stride 16",
+            f"TencentARC/IBQ-Tokenizer-{codes}{kind.title()}",
+            f"{file}_{codes}.ckpt",
+            quantizer="ibq",
+        )
+        for kind, file, sizes in (
+            ("", "imagenet256", (1024, 8192, 16384, 262144)),
+            ("-pretrain", "IBQ_pretrain", (16384, 262144)),
+        )
+        for codes in sizes
+    },
+    "open-magvit2": Preset(_F16_LARGE, f"{_MAGVIT2}-256-resolution", "imagenet_256_L.ckpt"),
+    "open-magvit2-f8": Preset(
+        "262,144 codes, stride 8", f"{_MAGVIT2}-128-resolution", "imagenet_128_L.ckpt", resolution=128
+    ),
+    "open-magvit2-16384-pretrain": Preset(_F16, f"{_MAGVIT2}-16384-Pretrain", "pretrain256_16384.ckpt"),
+    "open-magvit2-262144-pretrain": Preset(
+        _F16_LARGE, f"{_MAGVIT2}-262144-Pretrain", "pretrain256_262144.ckpt"
+    ),
 }
 
 

@@ -49,6 +49,10 @@ def resolve(model: str | os.PathLike[str], config: str | os.PathLike[str] | None
                 " config.json of diffusers, vqgan-jax or jaxenc."
             )
     address = _address(model)
+    if address.preset and address.preset.quantizer:
+        stated = stated or ModelConfig()
+        architecture = {"quantizer": address.preset.quantizer, **stated.architecture}
+        stated = dataclasses.replace(stated, architecture=architecture)
     checkpoint = read_checkpoint(*address.open(), stated)
     settings = checkpoint.config
     if address.preset:

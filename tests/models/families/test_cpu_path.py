@@ -161,3 +161,14 @@ def test_attention_over_many_keys_agrees_with_a_plain_softmax():
         wanted = weights @ keys[:count] / weights.sum(axis=1, keepdims=True)
         got = attend_to(keys, queries, count)
         assert relative_error(got[:count], wanted) < 1e-5 and np.isfinite(got).all()
+
+
+def test_the_search_takes_a_large_codebook_in_parts(monkeypatch):
+    monkeypatch.setattr(network, "_CODES_AT_ONCE", 256)
+    directions, latents = normal(6, 900), normal(1, 7, 9, 6)
+    directions[:, 700] = directions[:, 300]
+    offsets = -0.5 * (directions**2).sum(axis=0) - 50
+    latents[0, 0, :2] = directions.T[[700, 899]]
+    got = jax.jit(network.search(directions, offsets))(latents)
+    np.testing.assert_array_equal(got, best_match(directions, offsets, latents))
+    assert got[0, 0, :2].tolist() == [300, 899]

@@ -85,6 +85,8 @@ CASES = [
         for name, frames, platforms in [
             ("taming_vq", 2, ["cpu", "tpu"]),
             ("attending_kl", 1, ["cpu", "tuned cpu", "gpu", "tpu"]),
+            ("maskgit", 1, ["tuned cpu", "tpu"]),
+            ("open_magvit2", 1, ["tuned cpu", "tpu"]),
             ("wan21", 1, ["tuned cpu", "gpu", "tpu"]),
             ("wan22", 1, ["cpu", "tpu"]),
             ("wan21", 9, ["cpu", "tpu"]),

@@ -7,6 +7,7 @@ from model_files import load_case, publish
 from jaxenc import load_tokenizer
 
 FAMILIES = ["taming_vq", "taming_gumbel", "ldm_kl", "llamagen", "diffusers_kl", "diffusers_vq", "flux2"]
+FAMILIES += ["maskgit", "ibq", "open_magvit2"]
 FAMILIES += [pytest.param("qwen_image", marks=pytest.mark.slow)]  # Wan is in test_video_models.py.
 
 

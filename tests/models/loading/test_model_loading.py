@@ -243,7 +243,7 @@ def test_a_config_shows_that_a_whole_block_is_missing(tmp_path):
         ({"model": {"params": {"ddconfig": {"attn_type": "linear"}}}}, "attn_type is 'linear'"),
         ({"model": {"params": {"ddconfig": {"tanh_out": True}}}}, "tanh_out"),
         ({"model": {"params": {"ddconfig": {}, "remap": "used.npy"}}}, "remap"),
-        ({"model": {"class_path": "src.IBQ.models.ibqgan.IBQ", "init_args": {"ddconfig": {}}}}, "ibqgan.IBQ"),
+        ({"model": {"class_path": "IBQ.models.ibqgan.VQModel", "init_args": {"ddconfig": {}}}}, "ibqgan"),
         ({"model": {"target": "src.models.lfqgan.VQModel", "params": {"ddconfig": {}}}}, "lfqgan.VQModel"),
         ({"model": {"params": {"first_stage_config": {"target": "my.Engine"}}}}, "class is my.Engine"),
         ({"_target_": "my.Tokenizer", "ddconfig": {}}, "class is my.Tokenizer"),

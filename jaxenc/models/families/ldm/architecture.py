@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal, get_args
 
 from jaxenc.errors import RequestError
 
-QuantizerKind = Literal["vq", "gumbel", "kl"]
+QuantizerKind = Literal["vq", "gumbel", "ibq", "lfq", "kl"]
+Layout = Literal["taming", "maskgit", "magvit2"]
 
 _ALWAYS_HASHED = (
     "stem_width", "widths", "res_blocks", "attention_levels", "mid_attention", "z_channels", "embed_dim",
@@ -47,6 +48,9 @@ class Architecture:
     quant_conv: bool = True
     post_quant_conv: bool = True
     norm_groups: int = 32
+    layout: Layout = "taming"
+    """Whose network it is. MaskGIT's and Open-MAGVIT2's have few biases, and a 1x1 convolution ends their
+    encoders. Their middle, and each level of their decoders, has `res_blocks` blocks."""
 
     def __post_init__(self) -> None:
         # Lists arrive from JSON and YAML; tuples keep the value hashable and comparable.
@@ -62,6 +66,12 @@ class Architecture:
     def _problem(self) -> str | None:
         if self.quantizer not in get_args(QuantizerKind):
             return f"the quantizer is {self.quantizer!r}, not {' or '.join(get_args(QuantizerKind))}"
+        if self.layout not in get_args(Layout):
+            return f"the layout is {self.layout!r}, not {' or '.join(get_args(Layout))}"
+        if self.quantizer == "lfq" and not 2**31 >= self.codebook_size == 2**self.embed_dim:
+            return f"the signs of {self.embed_dim} channels can't stand for {self.codebook_size} codes"
+        if self.layout != "taming" and (self.attention_levels or self.mid_attention):
+            return f"a {self.layout} network has no attention"
         if not self.widths:
             return "it has no levels"
         for name in ("stem_width", "res_blocks", "z_channels", "embed_dim", "norm_groups"):

@@ -1,9 +1,12 @@
-"""The convolutional autoencoder that VQGAN, LDM, Stable Diffusion, FLUX and LlamaGen share.
+"""The convolutional autoencoder that VQGAN, LDM, Stable Diffusion, FLUX, LlamaGen and IBQ share.
+
+MaskGIT and Open-MAGVIT2 differ in the few places that ask for the architecture's `layout`.
 
 Attributes carry taming's names, so a checkpoint's keys are paths into the module. Arrays are
 `[n, height, width, channels]` and kernels `[height, width, in, out]`.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -50,18 +53,40 @@ class GroupNorm(nnx.Module):
         return (x.astype(jnp.float32) - mean) * gain + self.bias[None, None, None]
 
 
+class AdaptiveNorm(GroupNorm):
+    """Open-MAGVIT2's: its scale and bias come from the deviation and the mean of the decoder's latents."""
+
+    def __init__(self, width: int, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        self.gamma = Conv(shape.z_channels, width, 1, rngs=rngs)
+        self.beta = Conv(shape.z_channels, width, 1, rngs=rngs)
+        self.groups = shape.norm_groups
+
+    def adapted(self, x: jax.Array, z: jax.Array) -> jax.Array:
+        mean, variance = self.statistics(x, lambda values: values.mean(axis=(1, 2)))
+        spread = z.var(axis=(1, 2), keepdims=True, ddof=min(1, z.shape[1] * z.shape[2] - 1))
+        scale, bias = self.gamma(jnp.sqrt(spread + EPSILON)), self.beta(z.mean(axis=(1, 2), keepdims=True))
+        return (x - mean) * jax.lax.rsqrt(variance + EPSILON) * scale + bias
+
+
 class ResnetBlock(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, groups: int, *, rngs: nnx.Rngs) -> None:
-        self.norm1 = GroupNorm(inputs, groups)
-        self.conv1 = Conv(inputs, outputs, 3, rngs=rngs)
-        self.norm2 = GroupNorm(outputs, groups)
-        self.conv2 = Conv(outputs, outputs, 3, rngs=rngs)
-        self.nin_shortcut = Conv(inputs, outputs, 1, rngs=rngs) if inputs != outputs else None
+    def __init__(self, inputs: int, outputs: int, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        conv = functools.partial(Conv, has_bias=shape.layout == "taming", rngs=rngs)
+        self.norm1 = GroupNorm(inputs, shape.norm_groups)
+        self.conv1 = conv(inputs, outputs, 3)
+        self.norm2 = GroupNorm(outputs, shape.norm_groups)
+        self.conv2 = conv(outputs, outputs, 3)
+        self.projects_output = shape.layout == "maskgit"
+        projected = outputs if self.projects_output else inputs
+        self.nin_shortcut = conv(projected, outputs, 1) if inputs != outputs else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         h = self.conv1(jax.nn.silu(self.norm1(x)))
-        h = self.conv2(jax.nn.silu(self.norm2(h)))
-        return h + (x if self.nin_shortcut is None else self.nin_shortcut(x))
+        return self.with_shortcut(self.conv2(jax.nn.silu(self.norm2(h))), x)
+
+    def with_shortcut(self, h: jax.Array, x: jax.Array) -> jax.Array:
+        if self.nin_shortcut is None:
+            return h + x
+        return h + self.nin_shortcut(h if self.projects_output else x)
 
 
 class AttnBlock(nnx.Module):
@@ -82,11 +107,20 @@ class AttnBlock(nnx.Module):
 
 
 class Downsample(nnx.Module):
-    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
-        self.conv = Conv(width, width, 3, stride=2, rngs=rngs)
+    def __init__(self, width: int, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, 3, stride=2, centred=shape.layout == "magvit2", rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.conv(x)
+
+
+class AveragePool(nnx.Module):
+    def __init__(self, width: int, shape: Architecture, *, rngs: nnx.Rngs) -> None:
+        self.width = width
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        n, h, w, c = x.shape
+        return x.reshape(n, h // 2, 2, w // 2, 2, c).mean(axis=(2, 4))
 
 
 class Upsample(nnx.Module):
@@ -97,39 +131,57 @@ class Upsample(nnx.Module):
         return self.conv(x.repeat(2, axis=1).repeat(2, axis=2))
 
 
-Layer = ResnetBlock | AttnBlock | Downsample | Upsample
+class DepthToSpace(nnx.Module):
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, 4 * width, 3, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        n, h, w, c = x.shape
+        return self.conv(x).reshape(n, h, w, 2, 2, c).swapaxes(2, 3).reshape(n, 2 * h, 2 * w, c)
+
+
+Layer = ResnetBlock | AttnBlock | AdaptiveNorm | Downsample | AveragePool | Upsample | DepthToSpace
 
 
 class Level(nnx.Module):
     """The blocks at one resolution, then the step to the next: down in the encoder, up in the decoder."""
 
     def __init__(self, shape: Architecture, index: int, inputs: int, *, up: bool, rngs: nnx.Rngs) -> None:
-        width, groups = (shape.up_widths if up else shape.widths)[index], shape.norm_groups
-        count = shape.res_blocks + up
+        width = (shape.up_widths if up else shape.widths)[index]
+        count = shape.res_blocks + (up and shape.layout == "taming")
         attentions = count if index in shape.attention_levels else 0
         self.block = nnx.List(
-            [ResnetBlock(width if i else inputs, width, groups, rngs=rngs) for i in range(count)]
+            [ResnetBlock(width if i else inputs, width, shape, rngs=rngs) for i in range(count)]
         )
-        self.attn = nnx.List([AttnBlock(width, groups, rngs=rngs) for _ in range(attentions)])
-        self.downsample = Downsample(width, rngs=rngs) if not up and index < len(shape.widths) - 1 else None
-        self.upsample = Upsample(width, rngs=rngs) if up and index > 0 else None
+        self.attn = nnx.List([AttnBlock(width, shape.norm_groups, rngs=rngs) for _ in range(attentions)])
+        halve = AveragePool if shape.layout == "maskgit" else Downsample
+        double = DepthToSpace if shape.layout == "magvit2" else Upsample
+        self.downsample = halve(width, shape, rngs=rngs) if not up and index < len(shape.widths) - 1 else None
+        self.upsample = double(width, rngs=rngs) if up and index > 0 else None
 
     def layers(self) -> Iterator[Layer]:
         for i, block in enumerate(self.block):
             yield block
             yield from self.attn[i : i + 1]
-        yield from filter(None, (self.downsample, self.upsample))
+        yield from (layer for layer in (self.downsample, self.upsample) if layer is not None)
 
 
 class Middle(nnx.Module):
     def __init__(self, shape: Architecture, width: int, *, rngs: nnx.Rngs) -> None:
-        groups = shape.norm_groups
-        self.block_1 = ResnetBlock(width, width, groups, rngs=rngs)
-        self.attn_1 = AttnBlock(width, groups, rngs=rngs) if shape.mid_attention else None
-        self.block_2 = ResnetBlock(width, width, groups, rngs=rngs)
+        self.block_1 = ResnetBlock(width, width, shape, rngs=rngs)
+        self.attn_1 = AttnBlock(width, shape.norm_groups, rngs=rngs) if shape.mid_attention else None
+        self.block_2 = ResnetBlock(width, width, shape, rngs=rngs)
 
     def layers(self) -> Iterator[Layer]:
         yield from filter(None, (self.block_1, self.attn_1, self.block_2))
+
+
+class PlainMiddle(nnx.Module):
+    def __init__(self, shape: Architecture, width: int, *, rngs: nnx.Rngs) -> None:
+        self.block = nnx.List([ResnetBlock(width, width, shape, rngs=rngs) for _ in range(shape.res_blocks)])
+
+    def layers(self) -> Iterator[Layer]:
+        yield from self.block
 
 
 class Network(nnx.Module):
@@ -142,21 +194,21 @@ class Network(nnx.Module):
     def layers(self) -> list[Layer]:
         raise NotImplementedError
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.conv_in(x)
+    def __call__(self, given: jax.Array) -> jax.Array:
+        x = self.conv_in(given)
         for layer in self.layers():
-            x = layer(x)
+            x = layer.adapted(x, given) if isinstance(layer, AdaptiveNorm) else layer(x)
         return self.conv_out(jax.nn.silu(self.norm_out(x)))
 
 
 class Encoder(Network):
     def __init__(self, shape: Architecture, outputs: int, *, rngs: nnx.Rngs) -> None:
-        inputs = (shape.stem_width, *shape.widths[:-1])
-        self.conv_in = Conv(3, shape.stem_width, 3, rngs=rngs)
+        inputs, is_taming = (shape.stem_width, *shape.widths[:-1]), shape.layout == "taming"
+        self.conv_in = Conv(3, shape.stem_width, 3, has_bias=is_taming, rngs=rngs)
         self.down = nnx.List([Level(shape, i, width, up=False, rngs=rngs) for i, width in enumerate(inputs)])
-        self.mid = Middle(shape, shape.widths[-1], rngs=rngs)
+        self.mid = (Middle if is_taming else PlainMiddle)(shape, shape.widths[-1], rngs=rngs)
         self.norm_out = GroupNorm(shape.widths[-1], shape.norm_groups)
-        self.conv_out = Conv(shape.widths[-1], outputs, 3, rngs=rngs)
+        self.conv_out = Conv(shape.widths[-1], outputs, 3 if is_taming else 1, rngs=rngs)
 
     def layers(self) -> list[Layer]:
         return [*(layer for level in self.down for layer in level.layers()), *self.mid.layers()]
@@ -167,13 +219,16 @@ class Decoder(Network):
         widths = shape.up_widths
         inputs = (*widths[1:], widths[-1])
         self.conv_in = Conv(shape.z_channels, widths[-1], 3, rngs=rngs)
-        self.mid = Middle(shape, widths[-1], rngs=rngs)
+        self.mid = (Middle if shape.layout == "taming" else PlainMiddle)(shape, widths[-1], rngs=rngs)
+        adapted = inputs if shape.layout == "magvit2" else ()
+        self.adaptive = nnx.List([AdaptiveNorm(width, shape, rngs=rngs) for width in adapted])
         self.up = nnx.List([Level(shape, i, width, up=True, rngs=rngs) for i, width in enumerate(inputs)])
         self.norm_out = GroupNorm(widths[0], shape.norm_groups)
         self.conv_out = Conv(widths[0], 3, 3, rngs=rngs)
 
     def layers(self) -> list[Layer]:
-        return [*self.mid.layers(), *(layer for level in reversed(self.up) for layer in level.layers())]
+        levels = [[*self.adaptive[i : i + 1], *level.layers()] for i, level in enumerate(self.up)]
+        return [*self.mid.layers(), *(layer for level in reversed(levels) for layer in level)]
 
 
 class Autoencoder(nnx.Module):

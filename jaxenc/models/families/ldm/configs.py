@@ -37,7 +37,11 @@ _LIGHTNING_QUANTIZERS = {
     r"taming\.models\.vqgan\.GumbelVQ": "gumbel",
     r"ldm\.models\.autoencoder\.VQModel(Interface)?": "vq",
     r"(ldm|sgm)\.models\.autoencoder\.AutoencoderKL(InferenceWrapper|ModeOnly)?": "kl",
+    r"IBQ\.models\.ibqgan(_pretrain)?\.IBQ": "ibq",
+    r"Open_MAGVIT2\.models\.lfqgan(_pretrain)?\.VQModel": "lfq",
 }
+AVERAGED_QUANTIZERS = ("ibq", "lfq")
+"""Their publisher encodes with the moving average of the weights."""
 _CLASS_KEYS = ("target", "class_path", "_target_")
 _TAMING_SETTINGS = {
     # Read below, or shown by the weights.
@@ -49,6 +53,15 @@ _TAMING_SETTINGS = {
     "colorize_nlabels", "sane_index_shape", "kl_weight", "temperature_scheduler_config", "scheduler_config",
     "batch_resize_range", "max_batch_size", "lr_g_factor", "use_ema", "ema_decay", "learn_logvar",
     "architectures", "transformers_version", "torch_dtype", "_name_or_path",
+}  # fmt: skip
+_SEED_VOKEN_SETTINGS = {
+    # Only for training.
+    "learning_rate", "min_learning_rate", "resume_lr", "lr_drop_epoch", "lr_drop_iter", "lr_drop_rate",
+    "scheduler_type", "sche_type", "warmup_epochs", "wp", "wp0", "wpe", "wp_iter", "max_iter", "stage",
+    "use_shared_epoch", "gradient_clip_val", "beta", "use_entropy_loss", "entropy_temperature",
+    "sample_minimization_weight", "batch_maximization_weight",
+    # IBQ's quantizer ignores the first two. The others only split a code's bits in two for a transformer.
+    "l2_normalize", "cosine_similarity", "token_factorization", "factorized_bits",
 }  # fmt: skip
 
 
@@ -73,7 +86,17 @@ def _lightning(node: Any) -> ModelConfig | None:
     quantizer = _quantizer_of(node)
     if "ddconfig" not in params:
         return _lightning(node.get("model"))
-    config = _taming(params["ddconfig"], params)
+    if quantizer.get("quantizer") in AVERAGED_QUANTIZERS:
+        kept = {name: value for name, value in params.items() if name not in _SEED_VOKEN_SETTINGS}
+        config = _taming(params["ddconfig"], kept)
+        config = dataclasses.replace(
+            config,
+            details={"use_ema": params.get("use_ema", True)},
+            # Nothing reads Open-MAGVIT2's, which is 128 for the models of 256 px too.
+            resolution=config.resolution if quantizer["quantizer"] == "ibq" else None,
+        )
+    else:
+        config = _taming(params["ddconfig"], params)
     return dataclasses.replace(config, architecture={**config.architecture, **quantizer})
 
 

@@ -15,7 +15,7 @@ from jaxenc.models.blockwise import map_blocks
 from jaxenc.models.cpu.attention import Affine, attend_to, dense
 from jaxenc.models.cpu.blocks import Blocks, Extent, blocks_in
 from jaxenc.models.cpu.convolution import Statistics, blank, convolve
-from jaxenc.models.cpu.filters import DirectFilter, Filter, OneOf
+from jaxenc.models.cpu.filters import AverageFilter, DirectFilter, Filter, OneOf
 from jaxenc.models.families.ldm.autoencoder import EPSILON
 
 SEARCH_GROUP = 128
@@ -68,7 +68,7 @@ class Norm:
 class Plain:
     """A convolution outside the residual blocks. Its result is a new array."""
 
-    conv: Filter | DirectFilter
+    conv: Filter | DirectFilter | AverageFilter
     norm: Norm | None = None
     buffers: int = dataclasses.field(default=1, metadata={"static": True})
 
@@ -170,19 +170,28 @@ class Residuals:
         return Plane(*jax.lax.scan(advance, (x.data, x.statistics), layers)[0], x.extent)
 
 
-def search(table: np.ndarray, latents: jax.Array) -> jax.Array:
-    """`quantizers.best_match`, with the offsets as the last row of `table[c + 1, codes]`.
+def search(tables: np.ndarray, latents: jax.Array) -> jax.Array:
+    """`quantizers.best_match`, for a codebook in parts `[parts, c + 1, codes]`, with the offsets last.
 
     XLA vectorises a maximum but not an argmax, so this finds the best group and looks only there.
     """
-
-    def block(rows: jax.Array) -> jax.Array:
-        scores = (rows[0] @ table).reshape(rows.shape[1], -1, SEARCH_GROUP)
-        group = jax.lax.argmax(scores.max(axis=-1), 1, jnp.int32)
-        members = jnp.take_along_axis(scores, group[:, None, None], axis=1)[:, 0]
-        return (group * SEARCH_GROUP + jax.lax.argmax(members, 1, jnp.int32))[None]
-
     c = latents.shape[-1]
     rows = jnp.pad(latents.reshape(1, -1, c), [(0, 0), (0, 0), (0, 1)], constant_values=1)
-    # Few rows keep the scores in cache; a deep table is worth reading less often.
-    return map_blocks(block, rows, min(max(16, c // 2), 128)).reshape(latents.shape[:-1])
+
+    def best_in(table: jax.Array) -> jax.Array:
+        """`[rows, 2]`: the best score, and its place, which float32 holds exactly."""
+
+        def block(rows: jax.Array) -> jax.Array:
+            scores = (rows[0] @ table).reshape(rows.shape[1], -1, SEARCH_GROUP)
+            group = jax.lax.argmax(scores.max(axis=-1), 1, jnp.int32)
+            members = jnp.take_along_axis(scores, group[:, None, None], axis=1)[:, 0]
+            place = group * SEARCH_GROUP + jax.lax.argmax(members, 1, jnp.int32)
+            return jnp.stack([members.max(axis=1), place.astype(np.float32)], axis=1)[None]
+
+        # Few rows keep the scores in cache; a deep table is worth reading less often.
+        return map_blocks(block, rows, min(max(16, c // 2), 128))[0]
+
+    found = jax.lax.map(best_in, tables)
+    part = jax.lax.argmax(found[..., 0], 0, jnp.int32)
+    place = jnp.take_along_axis(found[..., 1], part[None], axis=0)[0].astype(jnp.int32)
+    return (part * tables.shape[2] + place).reshape(latents.shape[:-1])

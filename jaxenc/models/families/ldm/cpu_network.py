@@ -11,23 +11,27 @@ from typing import Any
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from jaxenc.models.aligned import aligned, aligned_empty
 from jaxenc.models.cpu import winograd
 from jaxenc.models.cpu.attention import Affine, dense, fold, matrix_of, weights_of
 from jaxenc.models.cpu.blocks import Extent
-from jaxenc.models.cpu.filters import DirectFilter, Filter
+from jaxenc.models.cpu.filters import AverageFilter, DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_layers as layers
 from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.families.ldm.autoencoder import (
     AttnBlock,
     Autoencoder,
+    AveragePool,
     Downsample,
     GroupNorm,
     Layer,
     ResnetBlock,
 )
 from jaxenc.models.flat import Size
+
+_CODES_AT_ONCE = 16384
 
 
 def pays_off(architecture: Architecture) -> bool:
@@ -41,6 +45,9 @@ def encoder(model: Autoencoder, *, bfloat16: bool, sizes: tuple[Size, ...] = ())
     if model.quant_conv is not None:
         matrix, offset = matrix_of(model.quant_conv)
         kernel, bias = np.tensordot(kernel, matrix, 1), bias @ matrix + offset
+    kernel = np.pad(
+        kernel, [(1 - len(kernel) // 2,) * 2] * 2 + [(0, 0)] * 2
+    )  # A 1x1 kernel is the middle tap.
     conv_out = Filter.of(kernel, bias, _algorithm(model.architecture.stride), bfloat16=False)
     body = _body(DirectFilter(*weights_of(model.encoder.conv_in)), model.encoder.layers(), 1, bfloat16)
     run = functools.partial(_run_flat, sizes=sizes) if sizes else _run
@@ -57,13 +64,17 @@ def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
     return _chain(_run, [*first, *body, layers.Plain(conv_out, _norm(model.decoder.norm_out))])
 
 
-def search(directions: jax.Array, offsets: jax.Array) -> Partial:
+def search(directions: ArrayLike, offsets: ArrayLike) -> Partial:
     """`quantizers.best_match` for this codebook."""
+    directions, offsets = np.asarray(directions), np.asarray(offsets)
     width, count = directions.shape
-    table = aligned_empty((width + 1, count + -count % layers.SEARCH_GROUP), np.float32)
-    table[:-1, :count], table[-1, :count] = directions, offsets
-    table[:-1, count:], table[-1, count:] = 0, np.finfo(np.float32).min
-    return Partial(layers.search, table)
+    size = min(_CODES_AT_ONCE, count + -count % layers.SEARCH_GROUP)
+    tables = aligned_empty((-(-count // size), width + 1, size), np.float32)
+    tables[-1, :-1], tables[-1, -1] = 0, np.finfo(np.float32).min
+    for table, start in zip(tables, range(0, count, size), strict=True):
+        part = slice(start, start + size)
+        table[:-1, : count - start], table[-1, : count - start] = directions[:, part], offsets[part]
+    return Partial(layers.search, tables)
 
 
 def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, bfloat16: bool) -> list[Any]:
@@ -73,9 +84,13 @@ def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, b
             if head.nin_shortcut is None:  # The blocks will work in the array that they are given.
                 prepared[-1] = dataclasses.replace(prepared[-1], buffers=2)
             prepared += _residuals([head, *rest], _algorithm(stride), bfloat16)
+        elif isinstance(head, AveragePool):
+            stride *= 2
+            prepared.append(layers.Plain(AverageFilter(np.zeros(head.width, np.float32))))
         else:
             down = isinstance(head, Downsample)
             algorithm = winograd.halving(stride, bfloat16) if down else winograd.DOUBLING
+            algorithm = winograd.centred(algorithm) if down and head.conv.pads_before else algorithm
             stride = stride * 2 if down else stride // 2
             prepared.append(layers.Plain(Filter.of(*weights_of(head.conv), algorithm, bfloat16=bfloat16)))
     return prepared
@@ -110,6 +125,11 @@ def _residuals(
             convs.append(conv1)
         else:
             shortcut, shortcut_bias = matrix_of(block.nin_shortcut)
+            if block.projects_output:  # That is linear, so it joins the last convolution.
+                kernel, shortcut = (
+                    kernel + kernel @ shortcut,
+                    np.zeros((len(block.norm1.scale), len(bias)), "f4"),
+                )
             widening.append(Partial(layers.widen, _norm(block.norm1), conv1, shortcut))
             bias = bias + shortcut_bias
         norms.append(_norm(block.norm2))

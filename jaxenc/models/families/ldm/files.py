@@ -12,7 +12,7 @@ from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.loading.checkpoints import LazyWeights
 from jaxenc.models.loading.checkpoints.checkpoint import Checkpoint, Family, WeightsFile
 from jaxenc.models.loading.checkpoints.configs import DESCRIBE_IT, ModelConfig
-from jaxenc.models.loading.checkpoints.names import Naming, model_names
+from jaxenc.models.loading.checkpoints.names import Naming, model_names, refuse_misfits
 from jaxenc.models.loading.checkpoints.shapes import build_architecture
 from jaxenc.models.loading.presets import PRESETS
 
@@ -37,12 +37,18 @@ def read_checkpoint(file: WeightsFile, stated: ModelConfig) -> Checkpoint:
     kept = [name for name in model_names(file.stored, file.prefix) if name != "bn.num_batches_tracked"]
     names.refuse_unsupported(kept)
     naming = names.detect_naming(kept)
+    layout = naming.style if naming.style in ("maskgit", "magvit2") else "taming"
+    quantizer = "lfq" if layout == "magvit2" else stated.architecture.get("quantizer")
+    if quantizer in configs.AVERAGED_QUANTIZERS and stated.details.get("use_ema", True):
+        file = _with_averaged_weights(file, kept)
     weights = file.read_floats(kept, naming)
     for name, array in weights.items():
-        if array.ndim == 2 and ".attn" in name:  # diffusers has matrices where others have 1x1 convolutions.
+        if array.ndim == 2 and (".attn" in name or ".adaptive." in name):  # A matrix is a 1x1 convolution.
             weights[name] = array[:, :, None, None]
     batch_norm = {name: weights.pop(name) for name in _BATCH_NORM if name in weights}
-    inferred = shapes.infer_architecture(weights) | {"normalized_codebook": naming.style == "llamagen"}
+    inferred = shapes.infer_architecture(weights, layout) | {
+        "normalized_codebook": naming.style == "llamagen"
+    }
     architecture = _architecture(inferred | dict(stated.architecture))
     if batch_norm or "batch_norm" in stated.details:
         stated = _with_batch_norm(stated, batch_norm, architecture.embed_dim)
@@ -54,6 +60,17 @@ def read_checkpoint(file: WeightsFile, stated: ModelConfig) -> Checkpoint:
         config = _with_denoiser(config, file.stored, architecture.embed_dim)
     config = _with_conventions(config, architecture, naming, file)
     return Checkpoint(file.label, weights, naming, architecture, config)
+
+
+def _with_averaged_weights(file: WeightsFile, names: list[str]) -> WeightsFile:
+    """With the weights' moving averages in their place, if it has any. Their names have lost their dots."""
+    averages = {name: f"{file.prefix}model_ema.{name.replace('.', '')}" for name in names}
+    missing = [average for average in averages.values() if average not in file.stored]
+    if len(missing) == len(averages):
+        return file
+    refuse_misfits("its moving average is incomplete", missing=missing)
+    replaced = {file.prefix + name: file.stored[average] for name, average in averages.items()}
+    return file._replace(stored={**file.stored, **replaced})
 
 
 def _architecture(fields: dict[str, object]) -> Architecture:
@@ -105,9 +122,14 @@ def _with_denoiser(config: ModelConfig, stored: LazyWeights, channels: int) -> M
 
 
 def _ambiguity(stored: LazyWeights, stated: ModelConfig, shape: Architecture, naming: Naming) -> str | None:
-    has_averaged_codebook = any(name.endswith("model_ema.quantizeembeddingweight") for name in stored)
-    if has_averaged_codebook and "quantizer" not in stated.architecture:
-        return "its weights could be IBQ's, which is unsupported, and no config names its class or quantizer"
+    # IBQ has taming's names. Its files hold an average of the codebook, and its models have 4 blocks a level.
+    has_average = any(name.endswith("model_ema.quantizeembeddingweight") for name in stored)
+    has_names = (naming.style, shape.quantizer) == ("taming", "vq")
+    if has_names and (has_average or shape.res_blocks == 4) and "quantizer" not in stated.architecture:
+        return (
+            "its weights could be IBQ's or taming's, which give other codes, and no config says which: "
+            "`jaxenc_model: 1` and `architecture: {quantizer: ibq}`, or `vq`, would"
+        )
     is_published = not shape.discrete and shape.widths == _SD_WIDTHS
     if naming.style == "diffusers" and not stated.label and not is_published:
         return "its config.json is missing, and diffusers' weights show neither norm groups nor pixel range"
@@ -120,6 +142,8 @@ def _with_conventions(
     """What the publishers of these files fix in their code."""
     if config.pixel_range is None and file.format == "Flax msgpack" and naming.style == "taming":
         config = config.guessing_range("unit", "DALL·E mini feeds that to vqgan-jax's files")
+    if config.pixel_range is None and shape.layout == "maskgit":
+        config = config.guessing_range("unit", "MaskGIT takes that")
     # SD3's has the same shape and another scale, so the file's name has to agree too.
     is_flux1 = file.name == "ae.safetensors" and shape.embed_dim == 16 and not shape.quant_conv
     if is_flux1 and not shape.discrete and not config.normalization.is_known:

@@ -1,4 +1,4 @@
-"""The names that diffusers, LlamaGen and FLUX.2 give the weights, paired with taming's."""
+"""The names that diffusers and other publishers give the weights, paired with taming's."""
 
 import re
 from collections.abc import Collection
@@ -25,6 +25,10 @@ def detect_naming(names: Collection[str]) -> Naming:
     levels = 1 + max(map(int, re.findall(r"\.(?:down|up|conv)_blocks\.(\d+)\.", text)), default=0)
     if ".conv_blocks." in text:
         return Naming("llamagen", (*_inwards("conv_blocks", levels), *_LLAMAGEN))
+    if ".mid.0." in text:
+        return Naming("maskgit", _MASKGIT)
+    if ".mid_block.0." in text:
+        return Naming("magvit2", _MAGVIT2)
     if ".resnets." in text:
         attention = _OLD_ATTENTION if re.search(r"\.(query|proj_attn)\.", text) else _NEW_ATTENTION
         return Naming("diffusers", (*_inwards("up_blocks", levels), *_DIFFUSERS, *attention))
@@ -39,6 +43,12 @@ def _inwards(blocks: str, levels: int) -> list[tuple[str, str]]:
 
 
 _FLUX2 = (("^encoder.quant_conv.", "^quant_conv."), ("^decoder.post_quant_conv.", "^post_quant_conv."))
+_MASKGIT = ((".mid.", ".mid.block."), (".upsample_conv.", ".upsample.conv."))
+_MAGVIT2 = (
+    (".mid_block.", ".mid.block."),
+    (".downsample.", ".downsample.conv."),
+    (".upsample.conv1.", ".upsample.conv."),
+)
 _LLAMAGEN = (
     ("encoder.conv_blocks.", "encoder.down."),
     (".res.", ".block."),

@@ -1,4 +1,4 @@
-"""What stands between the encoder and the decoder: a codebook, or a Gaussian.
+"""What stands between the encoder and the decoder: a codebook, signs, or a Gaussian.
 
 Each has `encode`, from latents `[n, h, w, c]` to what is stored, and `decode`, from what is stored
 to the decoder's input. Searches are float32, whatever the latents' type.
@@ -57,6 +57,30 @@ class VectorQuantizer(nnx.Module):
         return self.project(self.embedding.embedding[...][codes])
 
 
+class IndexPropagationQuantizer(VectorQuantizer):
+    """IBQ's: the entry with the largest dot product."""
+
+    def scoring(self) -> tuple[jax.Array, jax.Array]:
+        codebook = self.embedding.embedding[...]
+        return codebook.T, jnp.zeros(len(codebook))
+
+
+class LookupFreeQuantizer(nnx.Module):
+    """Open-MAGVIT2's: bit i of a code is whether channel i is positive."""
+
+    def __init__(self, shape: Architecture, rngs: nnx.Rngs) -> None:
+        self.bits = shape.embed_dim
+
+    def encode(self, latents: jax.Array) -> jax.Array:
+        return jnp.where(latents > 0, self._values(latents.ndim), 0).sum(axis=-1, dtype=jnp.int32)
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return jnp.where(codes[..., None] & self._values(codes.ndim + 1), 1.0, -1.0).astype(jnp.float32)
+
+    def _values(self, rank: int) -> jax.Array:
+        return jax.lax.broadcast_to_rank(1 << jnp.arange(self.bits, dtype=jnp.int32), rank)
+
+
 class GumbelQuantizer(nnx.Module):
     """The likeliest code. taming adds Gumbel noise first, even in eval mode; this doesn't."""
 
@@ -89,8 +113,10 @@ class DiagonalGaussian(nnx.Module):
         return latents[..., : self.dim]
 
 
-QUANTIZERS: dict[str, type[VectorQuantizer | GumbelQuantizer | DiagonalGaussian]] = {
+QUANTIZERS: dict[str, type[VectorQuantizer | GumbelQuantizer | LookupFreeQuantizer | DiagonalGaussian]] = {
     "vq": VectorQuantizer,
     "gumbel": GumbelQuantizer,
+    "ibq": IndexPropagationQuantizer,
+    "lfq": LookupFreeQuantizer,
     "kl": DiagonalGaussian,
 }

@@ -12,7 +12,7 @@ from jaxenc.models.loading.checkpoints import shapes
 from jaxenc.models.loading.checkpoints.shapes import vote
 
 
-def infer_architecture(weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def infer_architecture(weights: Mapping[str, np.ndarray], layout: str) -> dict[str, Any]:
     """The `Architecture` fields that weights under taming's names show."""
     _refuse_other_inputs(weights)
 
@@ -40,10 +40,12 @@ def infer_architecture(weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
     quantizer = "gumbel" if matching(r"quantize\.(proj|embed)\.") else "vq"
     if not matching(r"quantize\.") and not single:
         quantizer = "kl"
+    quantizer = "lfq" if layout == "magvit2" else quantizer
     moments = 2 if quantizer == "kl" else 1
     z_channels = sizes(r"encoder\.conv_out\.", 0, moments) + entering + sizes(r"post_quant_conv\.")
     embed_dim = sizes(r"quant_conv\.", 0, moments) + sizes(r"(post_quant_conv|quantize)\.", 1)
     codebook = sizes(r"quantize\.(embedding|embed|proj)\.")
+    codebook = [2**bits for bits in z_channels] if quantizer == "lfq" else codebook
     stem = sizes(r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
     blocks = [1 + i for i in numbers(r"encoder\.down\.\d+\.block\.(\d+)")]
     blocks += numbers(r"decoder\.up\.\d+\.block\.(\d+)")
@@ -62,6 +64,7 @@ def infer_architecture(weights: Mapping[str, np.ndarray]) -> dict[str, Any]:
         "codebook_size": 0 if quantizer == "kl" else vote("quantize.embedding.weight", codebook),
         "quant_conv": joined,
         "post_quant_conv": joined,
+        "layout": layout,
     }
 
 

@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from jaxenc.models.families.ldm import cpu_network, tiled_network
 from jaxenc.models.families.ldm.autoencoder import Autoencoder
-from jaxenc.models.families.ldm.quantizers import DiagonalGaussian, best_match
+from jaxenc.models.families.ldm.quantizers import DiagonalGaussian, LookupFreeQuantizer, best_match
 from jaxenc.models.families.protocol import Precision
 from jaxenc.models.flat import Size
 from jaxenc.models.precision import narrowed, uses_bfloat16, with_arithmetic
@@ -43,7 +43,8 @@ def flat_encoder(model: Autoencoder, precision: Precision, platform: str, sizes:
 
 
 def decoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
-    is_tuned = _is_tuned(model, platform)
+    # The tuned path has neither of the layers that only Open-MAGVIT2's decoder has.
+    is_tuned = _is_tuned(model, platform) and model.architecture.layout != "magvit2"
     bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
     modules: list[Any] = [Partial(type(model.quantize).decode, model.quantize)]
     if is_tuned:
@@ -76,8 +77,8 @@ def _encode_flat(
 
 
 def _quantizer(model: Autoencoder, precision: Precision, platform: str) -> Partial:
-    if isinstance(model.quantize, DiagonalGaussian):
-        return Partial(DiagonalGaussian.encode, model.quantize)
+    if isinstance(model.quantize, DiagonalGaussian | LookupFreeQuantizer):
+        return Partial(type(model.quantize).encode, model.quantize)
     if platform == "cpu":
         return cpu_network.search(*jax.jit(type(model.quantize).scoring)(model.quantize))
     # A TPU's "high" keeps 16 bits, for half the work of "highest". A GPU's is TF32, which keeps 11.

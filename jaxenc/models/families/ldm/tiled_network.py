@@ -39,10 +39,11 @@ def _on_tiles(encoder: ldm.Encoder, tiling: Tiling, x: jax.Array) -> jax.Array:
     for layer in encoder.layers():
         if isinstance(layer, ldm.ResnetBlock):
             h = _activate_and_convolve(tiling, layer.norm1, layer.conv1, x)
-            h = _activate_and_convolve(tiling, layer.norm2, layer.conv2, h)
-            x = h + (x if layer.nin_shortcut is None else layer.nin_shortcut(x))
+            x = layer.with_shortcut(_activate_and_convolve(tiling, layer.norm2, layer.conv2, h), x)
         elif isinstance(layer, ldm.Downsample):
-            x = layer.conv.unpadded(tiling.with_edges(tiling.masked(x), before=False))
+            x = layer.conv.unpadded(tiling.with_edges(tiling.masked(x), before=layer.conv.pads_before))
+        elif isinstance(layer, ldm.AveragePool):
+            x = layer(x)
         else:
             assert isinstance(layer, ldm.AttnBlock)
             x = tiling.attended(layer, x)
@@ -51,5 +52,7 @@ def _on_tiles(encoder: ldm.Encoder, tiling: Tiling, x: jax.Array) -> jax.Array:
 
 def _activate_and_convolve(tiling: Tiling, norm: ldm.GroupNorm, conv: Conv, x: jax.Array) -> jax.Array:
     """The edges are borrowed before the norm, so that the compiler can fuse it into the convolution."""
+    if len(conv.kernel) == 1:
+        return conv(jax.nn.silu(norm.apply(x, *norm.statistics(x, tiling.mean))))
     normed = norm.apply(tiling.with_edges(x), *norm.statistics(x, tiling.mean))
     return conv.unpadded(tiling.masked(jax.nn.silu(normed), border=1))

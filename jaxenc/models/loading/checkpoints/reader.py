@@ -32,7 +32,7 @@ def read_checkpoint(files: Files, path: str, config: ModelConfig | None = None) 
     if file_format == "archive":
         with _unzipped(local, label) as members:
             return read_checkpoint(members, "", config)
-    label = f"{label} (with {config.label})" if config else label
+    label = f"{label} (with {config.label})" if config and config.label else label
     with errors_naming(label), formats.open_weights(local, file_format) as stored:
         family, prefix = _find_family(stored)
         if config and config.family not in (None, family.name):
