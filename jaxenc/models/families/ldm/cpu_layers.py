@@ -76,7 +76,7 @@ class Plain:
         f = self.conv
         extent = x.extent.scaled(f.algorithm.tile, f.algorithm.step)
         into = blank(self.buffers * extent.capacity, len(f.bias), x.data)
-        before = self.norm and self.norm.activation(x.statistics)
+        before = None if self.norm is None else self.norm.activation(x.statistics)
         blocks = Blocks.of(x.extent, f.algorithm, f.block_limits)
         return Plane(*convolve(x.data, f, blocks, into, before=before), extent)
 
