@@ -42,7 +42,7 @@ def load_tokenizer(
     Args:
         model: Also `tiny`, which is bundled, and `pixels`, whose codes are the image itself.
         pixel_range: `unit` (0..1) or `signed` (-1..1). By default the preset's; else `unit` for
-            vqgan-jax's Flax files and aMUSEd, and `signed` for the rest.
+            vqgan-jax's Flax files, aMUSEd and MaskGIT, and `signed` for the rest.
         precision: `exact`, `balanced` or `fast`. `auto` is the faster of the first two on this chip.
         config: The model's config file, if it isn't beside the weights and they don't say enough.
 
