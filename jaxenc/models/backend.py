@@ -61,7 +61,7 @@ def compiler_options(device: Any, batch_shape: tuple[int, ...]) -> dict[str, Any
         # Sharded, each host tunes a part of a program and waits for the others' parts. Hosts meet their
         # shapes in different orders, so each would wait for another.
         return {"xla_gpu_shard_autotuning": False}
-    is_many_stills = len(batch_shape) == 4 and batch_shape[0] >= 8
+    is_many_stills = len(batch_shape) == 4 and batch_shape[0] >= 8 and batch_shape[1] > 1  # Not flat ones.
     if device.device_kind == "TPU v5 lite" and is_many_stills:
         # A v5e has 128 MB of vector memory, and by default lets one operation use 16. With 32 the
         # convolutions take larger windows, and the compiler's estimate for f16 falls by 5%. It unrolls

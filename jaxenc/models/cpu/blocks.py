@@ -55,6 +55,8 @@ class Extent:
 
     def places(self, top: Any, left: Any, down: np.ndarray, right: np.ndarray) -> jax.Array:
         """Of the pixels that lie `down` and `right` from some corners."""
+        # Or for a picture of one size, the compiler would work out every place, slowly, and keep them all.
+        top, left = lax.optimization_barrier((top, left))
         rows, columns = jnp.add(top, down[None].astype(np.int32)), jnp.add(left, right[None].astype(np.int32))
         is_inside = (rows >= 0) & (rows < self.height) & (columns < self.width)
         return jnp.where(is_inside, rows * self.width + columns, NOWHERE)
