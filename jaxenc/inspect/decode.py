@@ -268,7 +268,7 @@ def _from_export(settings: DecodeSettings, export: exported.Exported) -> DecodeI
     tokenizer = load_tokenizer(settings.model, pixel_range, config=settings.model_config)
     export.require_same(tokenizer)
     rows, total = (
-        (iter([(settings.input, {})]), 1) if _is_array(settings.input) else (export.rows(), export.count)
+        (iter([(settings.input, {})]), 1) if _is_array(settings.input) else (export.rows(), export.total)
     )
 
     def each() -> Iterator[Encoded]:

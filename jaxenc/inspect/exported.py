@@ -18,7 +18,7 @@ class Exported(NamedTuple):
     store: Store
     model: dict[str, Any]
     """As a manifest has it, less its name."""
-    count: int
+    total: int
     caption_field: str | None
 
     def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
