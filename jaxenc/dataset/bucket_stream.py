@@ -78,10 +78,8 @@ class _BucketIndex:
 
     def _sort(self, shard: int) -> np.ndarray:
         """The shard's rows, bucket by bucket."""
-        buckets, counts = (
-            self._groups_in(shard),
-            zip(self._groups, self.counts[:, shard].tolist(), strict=True),
-        )
+        buckets = self._groups_in(shard)
+        counts = zip(self._groups, self.counts[:, shard].tolist(), strict=True)
         if _tally(buckets) != {group: count for group, count in counts if count}:
             raise self._files.unreadable(shard, ValueError("its index and the manifest differ in buckets"))
         return np.argsort(buckets, kind="stable").astype(np.min_scalar_type(len(buckets)))

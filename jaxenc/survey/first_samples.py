@@ -244,7 +244,13 @@ def settle(
             "--reference_fields and --pixel_fields leave the samples no picture of their own. One must be no "
             "reference; and if --pixel_fields names it, --image_fields must too"
         )
-    usual = [name for name, count in (seen + controls).items() if 2 * count > usable]
+    filled = collections.Counter(
+        field.name
+        for sample, fields in zip(samples, each, strict=True)
+        for field in fields
+        if not field.is_column or sample.columns[field.source] is not None
+    )
+    usual = [name for name in seen + controls if 2 * filled[name] > usable]
     required = [*images, *(name for name in usual if name in controls or name in own_references)]
     if several and not images:
         required = usual

@@ -184,8 +184,9 @@ class Cutter:
             return Decoded(
                 field, [image.decode_picture(data, self.decoding)[0] if pixels is None else pixels]
             )
-        size = image.picture_size(data)
-        scale_needed = self.geometry.for_picture(*size)[1].scale_needed
+        size, scale_needed = image.picture_size(data), None
+        with contextlib.suppress(SampleError):  # Whether it is too small is for its crop to say.
+            scale_needed = self.geometry.for_picture(*size)[1].scale_needed
         picture, extent = image.decode_picture(data, self.decoding, scale_needed)
         return Decoded(field, [picture], reduced=(size, extent))
 

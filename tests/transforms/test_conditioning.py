@@ -260,3 +260,15 @@ def test_every_command_takes_the_new_fields(cli, edits):
     cli("encode", f"--input={input}", "--output=square", *flags[1:], "--resolution=16")
     for format in ("npy", "hdf5"):
         cli("export", "--input=square", f"--output={format}", f"--format={format}")
+
+
+def test_a_reference_that_most_rows_leave_empty_is_optional(encode):
+    write({"a.png": png(0), "in.csv": "target,style\na.png,a.png\na.png,\na.png,\n"})
+    records = encode("in.csv", "--reference_fields=style")
+    assert [codes is None for codes in column(records, "style_codes")] == [False, True, True]
+
+
+def test_no_upscale_goes_by_the_first_picture_with_reduced_decode_too(encode):
+    write({"a.png": png(0, 64, 64), "a.edges.png": png(1, 8, 8), "b.png": png(0, 8, 8)}, "in")
+    records = encode("in", "--pixel_fields=edges", "--no_upscale", "--reduced_decode")
+    assert column(records, "key") == ["a"]

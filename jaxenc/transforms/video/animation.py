@@ -10,10 +10,8 @@ from jaxenc.transforms import image
 from jaxenc.transforms.image import colour, decode, profiles
 from jaxenc.transforms.video.frame import Frame
 
-_SHORTEST_DELAY, _USUAL_DELAY = (
-    10,
-    100,
-)  # Milliseconds. Browsers replace a delay up to the first by the second.
+# In milliseconds. Browsers show a frame for the usual delay if its own is no longer than the shortest.
+_SHORTEST_DELAY, _USUAL_DELAY = 10, 100
 
 
 class Animation:
