@@ -7,7 +7,8 @@
 `with_digests` there is the same job with the digests that `--reuse` goes by. `kinds` has a plain still,
 one in Display P3, one with a mask, and a clip.
 
-`format_3` holds format 2's job, finished and half done, and half of the job `joined.yaml`.
+`format_3` holds format 2's job, finished and half done, and half of the job `joined.yaml`. `conditioning` has
+lists of captions with bfloat16 embeddings, a reference, a pixel field and alpha.
 """
 
 import shutil
@@ -175,3 +176,19 @@ def test_format_3_resumes_with_its_classes_and_joins(cli, tmp_path):
     dataset = jaxenc.open_dataset("joined_half_done")
     found = [(record["label"], record["caption"], record["image_codes"].max()) for record in dataset]
     assert found == [(n // 2, f"number {n}", n * 60) for n in range(4)]
+
+
+def test_format_3_opens_with_its_caption_lists_and_conditioning(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format_3", tmp_path, dirs_exist_ok=True)
+    cli("verify", "--input=conditioning")
+    dataset = jaxenc.open_dataset("conditioning")
+    some_values = [[[0.498, 0.326]], [[0.498, 0.326], [-0.832, 0.002]]]
+    for n, record in enumerate(dataset):
+        assert record["caption"] == ["a cat", "a dog on a hill"][: n + 1]
+        embeddings = record["caption_embedding"]
+        assert [(x.dtype.name, len(x)) for x in embeddings] == [("bfloat16", 3), ("bfloat16", 13)][: n + 1]
+        np.testing.assert_allclose([x[-2, :2].astype(float) for x in embeddings], some_values[n], atol=1e-3)
+        assert (record["alpha"] == 100 + n).all() and (record["edges_pixels"] == (0, 0, 50 + n)).all()
+        assert (record["style_codes"] == (9 + n, 9, 9)).all()
+    batches = jaxenc.training_batches(dataset, 1, epochs=1)
+    assert sorted(batch["style_codes"].shape for batch in batches) == [(1, 8, 24, 3), (1, 16, 16, 3)]
