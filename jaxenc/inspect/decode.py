@@ -246,9 +246,7 @@ def _from_array(settings: DecodeSettings, log: Log) -> DecodeInput:
     )
     unscaled = npy_codes.unscaling(records, settings.input, tokenizer, settings.latents)
     if tokenizer.causal and TIME not in axes:
-        log(
-            f"Taking these for {counted(len(records), 'still')}. Clips have five axes, with the records first."
-        )
+        log(f"Taking these for {counted(len(records), 'still')}. Clips are [records, t, h, w, c].")
     records = records[: settings.limit]
     npy_codes.require_valid(records, settings.input, tokenizer, settings.mask_id, settings.mask_as)
     each = (
