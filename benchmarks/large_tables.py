@@ -39,9 +39,9 @@ class Run(NamedTuple):
         return f"{self.seconds:.1f} s, {self.peak / 1e9:.2f} GB, exit {self.code}"
 
 
-def encode(folder: Path, *flags: str) -> Run:
+def encode(folder: Path, *flags: str, model: str = "pixels", side: int = 16) -> Run:
     home = Path(tempfile.mkdtemp(dir=folder))
-    fixed = [f"--output={home}/out", "--model=pixels", "--resolution=16"]
+    fixed = [f"--output={home}/out", f"--model={model}", f"--resolution={side}"]
     environment = os.environ | {"XDG_CACHE_HOME": str(home), "JAX_PLATFORMS": "cpu"}
     start, peak = time.monotonic(), 0
     with open(home / "log", "w") as log:

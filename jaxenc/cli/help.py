@@ -24,6 +24,7 @@ _TOPICS = {
     "Captions and their embeddings": "text_field caption_lines caption_template text_weights "
     "text_length text_layer byt5_length",
     "Fields and shards": "keep drop rename json_keys raw_arrays record_shard shard_size allow_low_disk",
+    "Codes from elsewhere": "encoded_field moments_layout",
     "Changing a dataset": "reuse retry_urls",
     "Damaged input": "max_loss skip_bad_shards retries read_timeout",
     "Downloads and caches": "download_threads download_timeout download_max_bytes download_cache "

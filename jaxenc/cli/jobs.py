@@ -30,6 +30,8 @@ def encode(settings: EncodeSettings, given: dict[str, Any]) -> int:
     try:
         outcome = _run(functools.partial(run_encode, settings), settings.output, "encoding")
     except OtherJob as error:
+        if settings.encoded_field:  # --reuse would spare it nothing.
+            raise
         raise RequestError(f"{error}.\n{advice}{_reuse_command(given)}") from None
     return int(outcome.remaining > 0)
 

@@ -140,7 +140,10 @@ class Dataset:
         if config is None and os.path.isabs(made["config"] or "") and "://" not in made["config"]:
             config = made["config"] if os.path.isfile(made["config"]) else None
         tokenizer = load_tokenizer(
-            model or _trusted_model(made["name"]), made["pixel_range"], made["precision"], config=config
+            model or _trusted_model(made["name"]),
+            made["pixel_range"],
+            made["precision"] or "auto",
+            config=config,
         )
         if tokenizer.weights_hash != made["weights_hash"]:
             raise RequestError(

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxenc.errors import RequestError
+from jaxenc.format.manifest import EXPORT_MARKER
 from jaxenc.options import differences
 from jaxenc.storage.store import Store
 
-MARKER = ".jaxenc-export.json"  # Hidden, so that clients which read a whole folder pass over it.
-CONSTANTS = ".constants"  # Hidden too.
+MARKER = EXPORT_MARKER
+CONSTANTS = ".constants"  # Hidden, as the marker is.
 _LOCAL_FACTS = ("name", "config")  # Of a model: they may be paths on the machine that encoded.
 _ONLY_IF_SET = ("--row_per_view", "--caption_list", "--seed")
 

@@ -11,6 +11,8 @@ FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PROGRESS = "jaxenc-progress"
 """The folder of the plan, the receipts and the checkpoints."""
+EXPORT_MARKER = ".jaxenc-export.json"
+"""Describes an export. It is hidden, so that clients which read a whole folder pass over it."""
 
 
 def header(version: int) -> dict[str, Any]:

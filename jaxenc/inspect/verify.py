@@ -23,7 +23,7 @@ from jaxenc.threads import ordered_map
 
 _DESCRIPTION = (
     "fingerprint model written filtered skipped fields classes buckets notes ignored constants text_model "
-    "job format_version environments sources reused reused_fields"
+    "job format_version environments sources reused reused_fields imported"
 ).split()
 
 

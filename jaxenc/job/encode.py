@@ -107,17 +107,19 @@ class EncodeRequest(PictureRequest):
         )
 
     def make_plan(self) -> Plan:
-        geometry, clips, has_transform = (
-            self.encoding.geometry,
-            self.encoding.clips,
-            bool(self.code.transform),
-        )
-        text = self.encoding.text
+        geometry, clips = self.encoding.geometry, self.encoding.clips
+        clips.check_inputs({input.format for input in self.inputs}, self.log)
+        found = self._survey(dict.fromkeys(clips.clip_times, "clip_times"))
+        buckets = geometry.sizes if geometry.buckets else None
+        return self._plan(found, self._described(), self._record_size(found), buckets)
+
+    def _survey(self, needed: Mapping[str, str]) -> Survey:
+        """`needed` are fields that the samples must have besides the captions, each with its flag."""
+        text, has_transform = self.encoding.text, bool(self.code.transform)
         own = {text.text_field: source_name(text.text_field, self.fields)}
         texts = {own.get(name, name): flag for name, flag in text.names_used().items()}
-        needed = ({} if has_transform else texts) | dict.fromkeys(clips.clip_times, "clip_times")
-        clips.check_inputs({input.format for input in self.inputs}, self.log)
-        found = survey(
+        needed = ({} if has_transform else texts) | dict(needed)
+        return survey(
             self.settings.reading,
             self.inputs,
             self.fields,
@@ -125,15 +127,20 @@ class EncodeRequest(PictureRequest):
             needed=needed,
             has_transform=has_transform,
         )
+
+    def _described(self) -> dict[str, Any]:
         described = {name: entry for one in self.encoders for name, entry in one.description.items()}
         if entry := described.get("text_model"):
             described["text_model"] = with_new_names(entry, self.fields.new_names)
-        return self._plan(
-            found, described, self._record_size(found), geometry.sizes if geometry.buckets else None
-        )
+        return described
+
+    @property
+    def model_entry(self) -> dict[str, Any]:
+        """What the manifest says of the tokenizer."""
+        return dict(self.encoders[0].description["model"])
 
     def require_same(self, store: Store, plan: Plan, finished: FinishedUnits) -> None:
-        then, now = plan.described["model"], as_stored(self.encoders[0].description["model"])
+        then, now = plan.described["model"], as_stored(self.model_entry)
         statistics = (
             name for name in then | now if name in ("scale", "shift") or name.startswith("latents_")
         )

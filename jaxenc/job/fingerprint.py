@@ -25,7 +25,7 @@ _PICTURE_DEFAULTS: dict[str, Any] = {
     for part in (Geometry, Clips, Decoding)
     for field in dataclasses.fields(part)
     if field.name not in ("record_geometry", "max_pixels", "alpha_mask")
-} | {"reference_fields": [], GIVEN_FRAMES: None}
+} | {"reference_fields": [], GIVEN_FRAMES: None, "encoded_field": None}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `encode` and `convert` can be asked."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,16 +14,21 @@ from jaxenc.models.encoders.pictures import PictureEncoder
 from jaxenc.models.encoders.protocol import Encoder
 from jaxenc.models.text.settings import TextSettings
 from jaxenc.models.tokenizer import load_tokenizer
-from jaxenc.options import option, require_at_least, required
+from jaxenc.options import changed_from_default, option, require_at_least, required
 from jaxenc.pipeline.record import source_name
 from jaxenc.progress import Log
+from jaxenc.sources.exports import with_usual_names
 from jaxenc.survey.settings import InputSettings
 from jaxenc.transforms.captions import Captions
+from jaxenc.transforms.codes import MomentsLayout
 from jaxenc.transforms.fields import Fields
 from jaxenc.transforms.geometry import Geometry
 from jaxenc.transforms.image import Decoding
 from jaxenc.transforms.video import Clips
 from jaxenc.transforms.video.stretch_lists import StretchLists
+
+_PICTURE_FIELDS = ("image_fields", "mask_fields", "reference_fields", "pixel_fields", "path_template")
+_DESCRIBE_CODES = ("resolution", "buckets", "views", "frames", "short_clips")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,9 +169,25 @@ class EncodeSettings(ConvertSettings):
     reuse: str | None = option(
         None, "An earlier dataset. What it holds for the same pictures and captions is copied, not computed."
     )
+    encoded_field: str | None = option(
+        None,
+        "The field that already holds --model's codes or moments, flat or as a grid. No picture is read.",
+    )
+    moments_layout: MomentsLayout | None = option(  # noqa: RUF009
+        None,
+        "For --encoded_field, where the moments' shape leaves it open. The first two hold the mean and the "
+        "log-variance; edm2 holds the mean and the deviation, channels first.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.encoded_field is not None:
+            self._require_no_picture_flags()
+            names = functools.partial(with_usual_names, self.reading.text_encoding)
+            reading = dataclasses.replace(self.reading, encoded_field=self.encoded_field, divide=names)
+            object.__setattr__(self, "reading", reading)
+        elif self.moments_layout:
+            raise RequestError("--moments_layout goes only with --encoded_field")
         if times := self.encoding.clips.clip_times:
             text_field = source_name(self.encoding.text.text_field, self.encoding.fields)
             divide = StretchLists(times, text_field, self.reading.text_encoding)
@@ -173,3 +195,17 @@ class EncodeSettings(ConvertSettings):
         downloads = self.reading.downloads
         if downloads.retry_urls and not self.reuse and not downloads.download_cache:
             raise RequestError("--retry_urls has no effect without --reuse or --download_cache")
+
+    def _require_no_picture_flags(self) -> None:
+        if not self.encoded_field:
+            raise RequestError("--encoded_field is empty; give the name of the field that holds the codes")
+        encoding = self.encoding
+        given = changed_from_default(self.reading, *_PICTURE_FIELDS)
+        given |= changed_from_default(encoding, "first_frame", "seed")
+        for part in (encoding.geometry, encoding.decoding, encoding.clips):
+            given |= changed_from_default(part)
+        flags = [f"--{name}" for name in given if name not in _DESCRIBE_CODES]
+        flags += ["--short_clips=pad"] * (encoding.clips.short_clips == "pad")
+        flags += ["--model=pixels"] * (encoding.model == "pixels")
+        if flags:
+            raise RequestError(f"with --encoded_field there is no picture, so leave out {', '.join(flags)}")

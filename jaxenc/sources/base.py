@@ -89,6 +89,8 @@ class Context:
     name_encoding: str | None = None
     fields: frozenset[str] = frozenset()
     """Parts of file names that are known to be picture fields."""
+    encoded_field: str | None = None
+    """The field that holds codes, in a job that reads no pictures."""
     sidecars: frozenset[str] | None = None
     """The other members that samples have, once that is known."""
     classes: tuple[str, ...] = ()
@@ -104,7 +106,7 @@ class Context:
     is_filtered: Callable[[Sample], bool] | None = None
     """Whether `--where` is sure to leave a sample out, so that its clip needn't be read for a digest."""
     divide: Callable[[Sample], Iterator[Sample]] | None = None
-    """Makes a sample of each stretch that a row lists for `--clip_times`."""
+    """Makes a sample of each stretch that a row lists for `--clip_times`, or renames an import's fields."""
     nested: bool = False
     """While planning: whether the tars are tars of tars."""
     few_inputs: bool = True

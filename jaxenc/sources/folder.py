@@ -98,7 +98,7 @@ class Folder(FileSource):
 
     @functools.cached_property
     def walk(self) -> Walk:
-        return Walk(self.open_tree(), self.input.only, self.context.progress)
+        return Walk(self.open_tree(), self.input.only, self.context.progress, self.context.encoded_field)
 
     @functools.cached_property
     def census(self) -> Census:
@@ -191,7 +191,8 @@ class Folder(FileSource):
         groups = (group for _, group in self._groups(unit, self.context.ignored))
         seen, missing = set[str](), set[str]()
         folder, table, metadata = None, None, None
-        for key, found in grouping.Grouper(self.context.fields, loose=True).samples(groups):
+        known = self.context.fields | {(self.context.encoded_field or "").removesuffix(".npy")} - {"", "npy"}
+        for key, found in grouping.Grouper(known, loose=True).samples(groups):
             paths = [text.from_file_name(entry.path) for part, entry in found if part.is_media]
             if not paths:
                 self.context.ignored.update(grouping.extension_of(entry.path) for _, entry in found)

@@ -10,6 +10,7 @@ from jaxenc.sources.folder import Folder
 from jaxenc.sources.frame_folders import FrameFolders
 from jaxenc.sources.joins.source import joined
 from jaxenc.sources.memory import Memory
+from jaxenc.sources.npy_folders import NpyFolders
 from jaxenc.sources.sample import MEDIA
 from jaxenc.sources.tables.formats import TABLE_FORMATS
 from jaxenc.sources.tar.source import WebDataset
@@ -22,6 +23,7 @@ FORMATS = {
     "zip": Format(Zip, ("zip",)),
     "folder": Format(Folder),
     "frames": Format(FrameFolders),
+    "npy": Format(NpyFolders),
     "zips_with_metadata": Format(ZipsWithMetadata),
     "tfds": Format(Tfds),
     "converted": Format(Converted),

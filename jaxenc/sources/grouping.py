@@ -48,6 +48,16 @@ class NameEnding(NamedTuple):
         return f"{self.middle}.{self.extension}" if self.middle else self.extension
 
 
+class _CodesEnding(NameEnding):
+    """With `--encoded_field`, the file that makes a sample, as a picture otherwise does."""
+
+    is_media = True
+
+
+class _SidecarEnding(NameEnding):
+    is_media = False
+
+
 Files = list[tuple[NameEnding, Any]]
 """Each with whatever the source needs to get its bytes."""
 
@@ -141,6 +151,16 @@ def with_sniffed_media(group: Group, sniff: Callable[[Any], str | None]) -> Grou
         found = None if part.extension in _NEVER_MEDIA else sniff(payload)
         files.append((NameEnding(part.middle, found) if found else part, payload))
     return Group(group.stem, files)
+
+
+def with_codes_as_media(group: Group, field: str) -> Group:
+    """Any .npy file makes a sample, so that one which lacks `field` is accounted for."""
+    arrays = [part for part, _ in group.files if part.extension == "npy"]
+    codes = [part for part in arrays if field != "npy" and field in (part.middle, part.member)] or arrays
+    files: Files = [
+        ((_CodesEnding if part in codes else _SidecarEnding)(*part), it) for part, it in group.files
+    ]
+    return Group(group.stem, files) if codes else group
 
 
 def with_captioned_file(group: Group) -> Group:

@@ -65,7 +65,7 @@ class Memory(Source):
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
         count = len(self.input.rows)
         for number in range(unit.start, count if unit.stop is None else min(unit.stop, count)):
-            yield from one_for_each_picture(self._sample(number), self.context.fields)
+            yield from one_for_each_picture(self._sample(number), self.context)
 
     def _sample(self, number: int) -> Sample:
         with _READING:

@@ -213,7 +213,14 @@ class _Listing:
 class Walk:
     """Group payloads are the tree's entries. With `only`, no other picture is seen."""
 
-    def __init__(self, tree: Tree, only: frozenset[str] | None = None, progress: Activity | None = None):
+    def __init__(
+        self,
+        tree: Tree,
+        only: frozenset[str] | None = None,
+        progress: Activity | None = None,
+        encoded_field: str | None = None,
+    ):
+        self._encoded_field = encoded_field
         self.tree, self._only, self._progress = tree, only, progress or Activity()
         self._folders = {path[: i + 1] for path in only or () for i, c in enumerate(path) if c == "/"}
         self._listings: dict[str, _Listing] = {}
@@ -303,6 +310,8 @@ class Walk:
                     stems.setdefault(parsed[0], []).append((parsed[1], entry))
         ignored: list[str] = []
         for group in _with_sidecars_of_other_spelling(stems):
+            if self._encoded_field:
+                group = grouping.with_codes_as_media(group, self._encoded_field)
             if self._only is not None and grouping.has_media(group.files):
                 group.files[:] = [it for it in group.files if it[1].path in self._only or not it[0].is_media]
             else:

@@ -173,7 +173,8 @@ class ZipsWithMetadata(Zip):
         )
 
     def folders(self) -> Iterable[str]:
-        own, others = super().folders(), Walk(_Unpacked(self._left_out)).groups()
+        own = super().folders()
+        others = Walk(_Unpacked(self._left_out), encoded_field=self.context.encoded_field).groups()
         return {*own, *(text.from_file_name(path.rpartition("/")[0]) for path, _ in others)}
 
     def open_tree(self) -> Tree:

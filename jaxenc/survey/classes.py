@@ -176,7 +176,7 @@ def _in_sibling_splits(source: Source) -> list[str]:
                 continue
             url = locations.join(parent, split)
             theirs = {text.from_file_name(folder): folder for folder in _subfolders(url)}
-            walk = Walk(open_tree(url), progress=source.context.progress)
+            walk = Walk(open_tree(url), None, source.context.progress, source.context.encoded_field)
             for new in sorted(theirs.keys() - own) if own & theirs.keys() else ():
                 if first := next(walk.groups(f"{theirs[new]}/", f"{theirs[new]}0"), None):
                     found.append(text.from_file_name(first[0].rpartition("/")[0]))

@@ -126,7 +126,8 @@ def _first_samples(
     bytes_cut = 0
 
     def have_pictures(some: list[Sample]) -> bool:
-        return bool(some and (reading.image_fields or reading.path_template or settle(some, (), ())))
+        is_named = reading.image_fields or reading.path_template or reading.encoded_field
+        return bool(some and (is_named or settle(some, (), ())))
 
     for format in dict.fromkeys(input.format for input in inputs):
         kept: list[Sample] = []

@@ -19,6 +19,7 @@ from jaxenc.format.manifest import PROGRESS, read_manifest
 from jaxenc.sources.base import Context, Input
 from jaxenc.sources.formats import FORMATS, LOOSE, NAMED_FORMATS, kind_of
 from jaxenc.sources.grouping import is_hidden
+from jaxenc.sources.npy_folders import are_npy_folders
 from jaxenc.sources.sample import MEDIA
 from jaxenc.sources.trees import METADATA_FILES, files_under
 from jaxenc.sources.zip_file import ZipFile
@@ -33,7 +34,7 @@ LEFT_OUT = "left out"
 
 _FILES_TO_JUDGE_A_FOLDER = 1000
 _PICTURES_OF_A_FRONT_PAGE = 10
-LAST_RESORTS = ("zip", "json", "txt")
+LAST_RESORTS = ("zip", "json", "txt", "hdf5")
 """Files of these kinds lie beside all sorts of data, so they count only where there is nothing else."""
 _NON_DATA_FILES = re.compile(
     r"(readme|licen[cs]e|notice|requirements|state|dataset_\w+|\w*_stats)\.\w+", re.I
@@ -222,6 +223,8 @@ def _sniff(url: str, given: str) -> str:
         return "webdataset"
     if head.startswith(b"PAR1"):
         return "parquet"
+    if head.startswith(b"\x89HDF"):
+        return "hdf5"
     if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return "arrow"
     if head.lstrip().startswith((b"{", b"[")):
@@ -247,6 +250,8 @@ def _inside(folder: str, format: str | None) -> Iterator[Found]:
         yield Found(folder, "converted")
     elif {"dataset_info.json", "features.json"} <= names:
         yield Found(folder, "tfds")
+    elif not format and are_npy_folders(names):
+        yield Found(folder, "npy")
     elif "dataset_dict.json" in names and format in (None, "arrow"):
         for split in _saved_list(folder, "dataset_dict.json", "splits"):
             files = _saved_files(locations.join(folder, split))
@@ -365,7 +370,7 @@ def main_kind(urls: list[str]) -> tuple[str | None, list[str]]:
         candidates = [url for url in kinds[kind] if not _NON_DATA_FILES.fullmatch(posixpath.basename(url))]
         if any(_lists_pictures(url, kind) for url in candidates[:20]):
             return kind, [url for url in candidates if _lists_pictures(url, kind)]
-    return None, []
+    return ("hdf5", kinds["hdf5"]) if kinds["hdf5"] else (None, [])
 
 
 def _lists_pictures(url: str, kind: str) -> bool:

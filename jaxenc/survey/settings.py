@@ -76,7 +76,8 @@ class InputSettings:
     access: Access = dataclasses.field(default_factory=Access)
     downloads: Downloads = dataclasses.field(default_factory=Downloads)
     divide: Callable[[Sample], Iterator[Sample]] | None = None
-    """No flag: `encode` sets it from --clip_times."""
+    encoded_field: str | None = None
+    """No flags: `encode` sets these two, from --clip_times and --encoded_field."""
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit, shard_size=self.shard_size)
@@ -153,6 +154,7 @@ class InputSettings:
             text_encoding=self.text_encoding,
             name_encoding=self.name_encoding,
             fields=frozenset(fields),
+            encoded_field=self.encoded_field,
             sidecars=frozenset(layout.sidecars) if layout else None,
             classes=tuple(classes),
             joins=self.joins,

@@ -91,6 +91,12 @@ def survey(
 
 def _settle_layout(look: FirstLook, has_transform: bool) -> layout.Layout:
     reading, inputs, samples = look.reading, look.inputs, look.samples
+    if reading.encoded_field:
+        if not samples:
+            raise RequestError(f"--encoded_field: {inputs[0].name} holds no rows and no .npy files")
+        members = {name for sample in samples for name in sample.members}
+        members |= {reading.encoded_field, f"{reading.encoded_field}.npy"}
+        return layout.Layout(sidecars=tuple(sorted(members)), measured=look.measured)
     chosen = reading.image_fields or ((layout.TEMPLATE,) if reading.path_template else ())
     names = (chosen, reading.mask_fields, reading.reference_fields, reading.pixel_fields)
     if found := settle(samples, *names, has_transform=has_transform):

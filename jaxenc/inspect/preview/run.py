@@ -30,6 +30,11 @@ class PreviewSettings(EncodeSettings):
     clip_format: Literal["png", "mp4"] = option("png", "mp4 also writes the first clip, beside the --grid.")
 
     def __post_init__(self) -> None:
+        if self.encoded_field is not None:
+            raise RequestError(
+                "preview compares pictures with their reconstructions, and with --encoded_field there are "
+                "none. Run encode with --limit=16, and look at its output with decode --grid or report"
+            )
         super().__post_init__()
         require_at_least(1, samples=self.samples)
 

@@ -74,7 +74,8 @@ class Delimited(Table):
     def _read_head(self, head: list[str], delimiter: str, *, is_quoted: bool) -> CsvReading:
         declared = int(bool(head and _DECLARED.fullmatch(head[0])))
         rows = _filled_rows(head, delimiter, quoted=is_quoted)[declared:]
-        top = _FirstRows(rows if is_quoted else list(map(_unquoted, rows)), self.context.fields)
+        named = {*self.context.fields, *filter(None, [self.context.encoded_field])}
+        top = _FirstRows(rows if is_quoted else list(map(_unquoted, rows)), named)
         if (doubtful := top.doubtful_row()) is not None:
             raise RequestError(
                 f"{self.input.name}: the row {', '.join(rows[doubtful])[:80]!r} may be the header, or a row "

@@ -8,6 +8,7 @@ from jaxenc.sources.base import Context, Format, Input, Unit
 from jaxenc.sources.tables.columnar import Arrow, Parquet
 from jaxenc.sources.tables.delimited import Delimited
 from jaxenc.sources.tables.documents import JsonDocument
+from jaxenc.sources.tables.hdf5 import Hdf5
 from jaxenc.sources.tables.lines import JsonLines, PathList
 from jaxenc.sources.tables.table import Table
 
@@ -19,6 +20,7 @@ TABLE_FORMATS = {
     "arrow": Format(Arrow, ("arrow", "arrows", "feather")),
     "json": Format(JsonDocument, ("json",)),
     "txt": Format(PathList, ("txt",)),
+    "hdf5": Format(Hdf5, ("h5", "hdf5")),
 }
 
 

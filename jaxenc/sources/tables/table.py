@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from jaxenc.format.notes import Note
-from jaxenc.sources.base import Source, Unit, even_pieces
+from jaxenc.sources.base import Context, Source, Unit, even_pieces
 from jaxenc.sources.sample import CAPTION_NAMES, MASK_NAMES, MEDIA, REFERENCE_NAMES, Sample, sniff
 from jaxenc.storage import locations
 from jaxenc.storage.redaction import bare_address
@@ -78,7 +78,7 @@ class Table(Source):
             else:
                 sample = Sample(take_key(row) or key, columns=row, base=base, notes=[*notes])
                 sample.name_encoding = self.context.name_encoding
-                yield from one_for_each_picture(sample, self.context.fields)
+                yield from one_for_each_picture(sample, self.context)
 
 
 def take_key(row: dict[str, Any]) -> str | None:
@@ -105,13 +105,11 @@ def names_media_file(cell: str) -> bool:
     return bool(dot) and extension in MEDIA
 
 
-def one_for_each_picture(sample: Sample, fields: Collection[str]) -> Iterator[Sample]:
-    """Each picture in a cell's list is a sample, with the rest of its row. Several lists are taken in step.
-
-    `fields` name the columns of pictures and masks, where known.
-    """
+def one_for_each_picture(sample: Sample, context: Context) -> Iterator[Sample]:
+    """Each picture in a cell's list is a sample, with the rest of its row. Several lists go in step."""
     row = sample.columns
-    names = _list_columns(row, fields) if any(isinstance(cell, list) for cell in row.values()) else []
+    has_lists = not context.encoded_field and any(isinstance(cell, list) for cell in row.values())
+    names = _list_columns(row, context.fields) if has_lists else []
     lengths = {len(row[name]) for name in names} - {0}
     if not names:
         yield sample

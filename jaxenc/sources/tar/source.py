@@ -189,7 +189,8 @@ class WebDataset(FileSource):
 
     def archive_names(self) -> Iterable[str]:
         if not self.context.nested:
-            return [self.input.name] if may_be_a_class(self.input.name, self.members()) else []
+            is_class = self.context.encoded_field or may_be_a_class(self.input.name, self.members())
+            return [self.input.name] if is_class else []
         has_own = self.outer_listing.has_own_samples and not self.context.split
         return [*self.outer_listing.with_pictures, *([self.input.name] if has_own else [])]
 
@@ -210,7 +211,7 @@ class WebDataset(FileSource):
             found = as_groups(any_members(content(inner)) if inner else run)
             for key, files in TarSamples(self.context, None, is_stream=False).of(found):
                 self.context.progress.count += 1
-                if has_media(files):
+                if has_media(files) or self.context.encoded_field:
                     folders.add(posixpath.dirname(full_key(inner.name if inner else None, key)))
         return folders
 

@@ -123,7 +123,7 @@ class Fields:
         value = view.value(name)
         if name in self.arrays and value is not None:
             dtype, sibling = self.arrays[name]
-            return _shaped(name, value, dtype, view.lookup(sibling))
+            return shaped(name, value, dtype, view.lookup(sibling))
         if name == "metadata" and self.json_keys and isinstance(document := as_json(value), dict):
             return {key: document[key] for key in self.json_keys if key in document}
         return view.json_texts.get(name, value)
@@ -135,7 +135,7 @@ def add(values: dict[str, Any], name: str, value: Any) -> None:
     values[name] = value
 
 
-def _shaped(name: str, data: Any, dtype: np.dtype, shape: Any) -> np.ndarray:
+def shaped(name: str, data: Any, dtype: np.dtype, shape: Any) -> np.ndarray:
     shape = as_json(shape)
     try:
         sizes = list(shape.values()) if isinstance(shape, dict) else np.ravel(shape).tolist()

@@ -1,0 +1,105 @@
+"""What trainers call a sample's label and key, and what a folder that `export` wrote says of its codes."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxenc import text
+from jaxenc.errors import RequestError
+from jaxenc.format.manifest import EXPORT_MARKER
+from jaxenc.format.specs import TIME, VIEW
+from jaxenc.sources.base import Input
+from jaxenc.sources.formats import FORMATS
+from jaxenc.sources.sample import Sample
+from jaxenc.storage import locations
+from jaxenc.storage.store import Store
+
+_LABEL_NAMES = ("cls_id", "class_id")
+_INNER_FOLDER = re.compile(r"data|imagenet\d+_\w+")
+_TABLES = ("parquet", "hub", "hdf5")
+_KEEP_THE_AXES = (*_TABLES, "webdataset", "npy", "rar")
+
+
+def with_usual_names(text_encoding: str | None, sample: Sample) -> Iterator[Sample]:
+    """A class id becomes the label, unless there is one. `k.key.txt` holds the key."""
+    columns, members = {name.lower(): name for name in sample.columns}, sample.members
+    for name in _LABEL_NAMES if "label" not in columns and "cls" not in members else ():
+        if name in columns:
+            sample.columns = {"label" if it == columns[name] else it: v for it, v in sample.columns.items()}
+            break
+        if f"{name}.cls" in members:
+            members["cls"] = members.pop(f"{name}.cls")
+            break
+    if isinstance(key := members.pop("key.txt", None), bytes):
+        try:
+            sample.key = text.decode(key, text_encoding)
+        except ValueError as error:
+            sample.problem = sample.problem or f"key.txt can't be read: {error}"
+    yield sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    weights_hash: str
+    pixel_range: str
+    grids: frozenset[tuple[int, ...]]
+    """The rows and columns that its codes have."""
+    views: int
+    """0 for no such axis."""
+    is_clip: bool
+    classes: tuple[str, ...]
+    json_fields: tuple[str, ...]
+    """Those that a table holds as their JSON text."""
+
+
+def exported(inputs: Sequence[Input], field: str) -> Exported | None:
+    """None unless the inputs lie in exports' folders. Raises RequestError if those disagree."""
+    files = (it for it in inputs if it.url and locations.scheme(it.url) not in ("pipe", "http"))
+    folders = {posixpath.dirname(it.url) if FORMATS[it.format].extensions else it.url for it in files}
+    found = {_of_folder(folder, field): folder for folder in sorted(folders)}
+    if len(found) > 1:
+        first, second, *_ = found.values()
+        raise RequestError(
+            f"{first} and {second} aren't exports of the same model, sizes and classes. Import them apart, "
+            "and merge the results with `jaxenc rewrite`"
+        )
+    return next(iter(found), None)
+
+
+def _of_folder(folder: str, field: str) -> Exported | None:
+    parent, name = posixpath.split(folder)
+    for store in map(Store, [folder, parent] if _INNER_FOLDER.fullmatch(name) else [folder]):
+        if (marker := store.read_json(EXPORT_MARKER)) is not None:
+            try:
+                return _described(marker, field)
+            except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+                raise RequestError(f"{store.path(EXPORT_MARKER)} is damaged ({error!r})") from None
+    return None
+
+
+def _described(marker: dict[str, Any], field: str) -> Exported | None:
+    if marker["--format"] not in _KEEP_THE_AXES or "fields" not in marker:
+        return None
+    model, renamed = marker["model"], marker.get("--rename") or {}
+    fields = {renamed.get(name, name): it for name, it in marker["fields"].items()}
+    pictures = {name: it for name, it in fields.items() if it.get("role") == "codes" and "axes" in it}
+    if field in fields.keys() - pictures.keys():  # An array that came with the pictures.
+        return None
+    # The main picture has the trainer's name, so its axes are known only if all pictures have the same.
+    candidates = [pictures[field]] if field in pictures else pictures.values()
+    if len(kinds := {tuple(it["axes"]) for it in candidates}) != 1:
+        return None
+    axes, used = kinds.pop(), [it["size"] for it in marker.get("buckets") or () if it["count"]]
+    grids = {tuple(side // model["stride"] for side in size) for size in used}
+    is_table = marker["--format"] in _TABLES
+    return Exported(
+        model["weights_hash"],
+        model["pixel_range"],
+        frozenset(grids or {tuple(model["frame_shape"][:2])}),
+        int(model["view_shape"][0]) if VIEW in axes else 0,
+        TIME in axes,
+        tuple(marker["classes"]),
+        tuple(name for name, it in fields.items() if is_table and it["type"] in ("json", "mixed")),
+    )
