@@ -37,8 +37,6 @@ def checked_codes(codes: np.ndarray, name: str, size: int, mask_id: int | None, 
     known = f"{name} has codes 0 to {size - 1}"
     if codes.dtype.kind not in "iu":
         raise RequestError(f"Codes must be integers, not {codes.dtype}.")
-    if mask_id is not None and 0 <= mask_id < size:
-        raise RequestError(f"The mask id can't be {mask_id}, which is a code: {known}. It is usually {size}.")
     if mask_id is not None and not 0 <= mask_as < size:
         raise RequestError(f"The mask can't be decoded as {mask_as}: {known}.")
     masked = np.zeros(codes.shape, bool) if mask_id is None else codes == mask_id

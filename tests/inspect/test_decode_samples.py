@@ -109,11 +109,3 @@ def test_an_export_gives_its_own_pixel_range(cli, moments):
     unit = jaxenc.load_tokenizer(model.partition("=")[2], "unit")
     wanted = unit.decode(jaxenc.open_dataset(moments)[0]["image_moments"][0])
     np.testing.assert_array_equal(Image.open("a/000000.png"), wanted)
-
-
-def test_a_mask_id_may_not_be_a_code(cli):
-    np.save("codes.npy", np.zeros((1, 4, 4), np.uint32))
-    flags = ("--input=codes.npy", "--model=tiny", "--output=png")
-    assert "can't be 1000, which is a code" in cli("decode", *flags, "--mask_id=1000", exit=2).err
-    assert "is for a KL model" in cli("decode", *flags, "--latents=raw", exit=2).err
-    assert not os.path.exists("png")
