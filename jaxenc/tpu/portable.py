@@ -11,6 +11,7 @@ from jaxenc.errors import RequestError
 from jaxenc.job.settings import EncodeSettings, Encoding
 from jaxenc.models.loading.checkpoints import locate
 from jaxenc.models.loading.checkpoints.reader import read_first_config
+from jaxenc.models.loading.files import all_shards
 from jaxenc.models.loading.presets import BUILT_IN
 from jaxenc.models.loading.resolve import find_files, is_downloaded
 from jaxenc.models.text.settings import TextSettings
@@ -59,10 +60,12 @@ def make_portable(settings: EncodeSettings, given: dict[str, Any]) -> Portable:
             for number, (value, spec) in enumerate(zip(given["join"], joins, strict=True))
         )
     if text_weights := encoding.text.text_weights:
-        flags["text_weights"] = tuple(
-            value if is_downloaded(value) else shipped("text_weights", value, f"text_weights/{number}")
-            for number, value in enumerate(text_weights)
-        )
+        places = list(text_weights)
+        for number, value in enumerate(text_weights):
+            if not is_downloaded(value):  # Any of the shards names them all.
+                for shard in all_shards(value):
+                    places[number] = shipped("text_weights", shard, f"text_weights/{number}")
+        flags["text_weights"] = tuple(places)
     if text_model := _text_model_files(encoding):
         path, parts = text_model
         flags["text_model"] = os.path.normpath(f"text_model/{path}")

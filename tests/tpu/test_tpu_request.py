@@ -187,6 +187,14 @@ def test_a_pipeline_that_is_both_models_is_sent_without_its_denoiser(tmp_path, m
     assert any(pin.startswith("tokenizers") for pin in bundle.requirements())
 
 
+def test_all_shards_of_the_text_weights_are_sent(tmp_path):
+    shards = [f"t5-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    write(dict.fromkeys(shards, b"weights"), tmp_path)
+    request = portable("--text_model=someone/t5", f"--text_weights={tmp_path / shards[0]}")
+    assert request.files == {f"text_weights/0/{shard}": tmp_path / shard for shard in shards}
+    assert request.flags["text_weights"][0] in request.files
+
+
 def test_local_tables_and_class_lists_are_sent(tmp_path):
     write({"a/t.csv": "key,x\n", "b/t.csv": "key,y\n", "names.txt": "cat\n"}, tmp_path)
     joins = [tmp_path / "a/t.csv", "gs://data/t.csv", "mask=gs://data/masks", tmp_path / "b/t.csv"]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import posixpath
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,14 @@ class Folder:
             if not isinstance(content, dict):
                 raise RequestError("this should be a JSON object.")
         return content
+
+
+def all_shards(path: str) -> list[str]:
+    """`model-00001-of-00003.safetensors` stands for all three, and any other file for itself."""
+    if not (shard := re.fullmatch(r"(.*)-\d{5}-of-(?!0{5})(\d{5})(\.\w+)", path)):
+        return [path]
+    stem, count, suffix = shard.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxenc.errors import RequestError
-from jaxenc.models.loading.files import Files, Folder, errors_naming, first_few
+from jaxenc.models.loading.files import Files, Folder, all_shards, errors_naming, first_few
 from jaxenc.models.loading.presets import PRESETS
 from jaxenc.models.text.pipelines import (
     PIPELINES,
@@ -83,7 +83,7 @@ class ComponentFiles:
         if name.lower().endswith(".gguf"):
             raise RequestError(f"{(folder / name).label}: GGUF files are not supported. {UNQUANTIZED}.")
         if not name.endswith(".json"):
-            return [name]
+            return all_shards(name)
         shards = folder.read_json(name).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
             raise RequestError(f"{(folder / name).label}: this index has no valid weight_map.")
