@@ -45,9 +45,8 @@ def encoder(model: Autoencoder, *, bfloat16: bool, sizes: tuple[Size, ...] = ())
     if model.quant_conv is not None:
         matrix, offset = matrix_of(model.quant_conv)
         kernel, bias = np.tensordot(kernel, matrix, 1), bias @ matrix + offset
-    kernel = np.pad(
-        kernel, [(1 - len(kernel) // 2,) * 2] * 2 + [(0, 0)] * 2
-    )  # A 1x1 kernel is the middle tap.
+    if len(kernel) == 1:  # It becomes the middle tap of a 3x3 kernel.
+        kernel = np.pad(kernel, [(1, 1), (1, 1), (0, 0), (0, 0)])
     conv_out = Filter.of(kernel, bias, _algorithm(model.architecture.stride), bfloat16=False)
     body = _body(DirectFilter(*weights_of(model.encoder.conv_in)), model.encoder.layers(), 1, bfloat16)
     run = functools.partial(_run_flat, sizes=sizes) if sizes else _run
@@ -126,10 +125,8 @@ def _residuals(
         else:
             shortcut, shortcut_bias = matrix_of(block.nin_shortcut)
             if block.projects_output:  # That is linear, so it joins the last convolution.
-                kernel, shortcut = (
-                    kernel + kernel @ shortcut,
-                    np.zeros((len(block.norm1.scale), len(bias)), "f4"),
-                )
+                kernel = kernel + kernel @ shortcut
+                shortcut = np.zeros((len(block.norm1.scale), len(bias)), np.float32)
             widening.append(Partial(layers.widen, _norm(block.norm1), conv1, shortcut))
             bias = bias + shortcut_bias
         norms.append(_norm(block.norm2))

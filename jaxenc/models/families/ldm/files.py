@@ -124,8 +124,8 @@ def _with_denoiser(config: ModelConfig, stored: LazyWeights, channels: int) -> M
 def _ambiguity(stored: LazyWeights, stated: ModelConfig, shape: Architecture, naming: Naming) -> str | None:
     # IBQ has taming's names. Its files hold an average of the codebook, and its models have 4 blocks a level.
     has_average = any(name.endswith("model_ema.quantizeembeddingweight") for name in stored)
-    has_names = (naming.style, shape.quantizer) == ("taming", "vq")
-    if has_names and (has_average or shape.res_blocks == 4) and "quantizer" not in stated.architecture:
+    is_like_taming = (naming.style, shape.quantizer) == ("taming", "vq")
+    if is_like_taming and (has_average or shape.res_blocks == 4) and "quantizer" not in stated.architecture:
         return (
             "its weights could be IBQ's or taming's, which give other codes, and no config says which: "
             "`jaxenc_model: 1` and `architecture: {quantizer: ibq}`, or `vq`, would"
