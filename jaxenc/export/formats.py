@@ -1,9 +1,10 @@
 """The table of export formats, and `export`'s flags. A new format is a row here and a module of that name.
 
-The module has these functions, of which the last is optional:
+The module has these functions, of which the last two are optional:
 
 - `check(export)` yields what the user should know, or refuses the dataset, before anything is written;
 - `write(export, rows, path)` writes one file. Files of single rows go through `export.put`;
+- `is_whole(export, file)` says whether a rerun may pass over a file that is there;
 - `finish(export, files)` writes what comes last, and yields messages too.
 """
 
@@ -33,6 +34,10 @@ class Format(NamedTuple):
     which request they are from."""
 
 
+_CACHE = Format(
+    "", "index/part-{index}.jsonl", 1000, takes_buckets=True, has_fixed_fields=True, draws_noise=True
+)
+
 FORMATS = {
     "parquet": Format("dalle-mini", "part-{index}.parquet", 100_000, takes_buckets=True),
     "webdataset": Format("discrete-interpolants", "part-{index}.tar", takes_buckets=True),
@@ -57,6 +62,8 @@ FORMATS = {
         draws_noise=True,
         reads_every_file=True,
     ),
+    "musubi": _CACHE._replace(reader="musubi-tuner"),
+    "sd-scripts": _CACHE._replace(reader="kohya's sd-scripts", takes_views=True),
 }
 
 if TYPE_CHECKING:
@@ -78,7 +85,7 @@ class ExportSettings:
         "at most about 500 MB for hub and maxdiffusion.",
     )
     shuffle: bool = option(False, "Mix the records, as a dataset sorted by class needs.")
-    seed: int = option(0, "Decides the order that --shuffle gives, and the noise in maxdiffusion's latents.")
+    seed: int = option(0, "Decides the order that --shuffle gives, and the noise in sampled latents.")
     rename: tuple[str, ...] = option((), "FIELD=NAME, in place of the name that the format's trainer uses.")
     row_per_view: bool = option(False, "For hub and npy: give each view a row, as the other formats do.")
     caption_list: bool = option(

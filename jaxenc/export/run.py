@@ -50,8 +50,9 @@ def run_export(settings: ExportSettings, log: Callable[[str], None]) -> int:
         if not format.has_fixed_fields:
             _write_constants(dataset, export, log)
         done = set(store.names(format.file_name.rpartition("/")[0]))
+        is_whole = getattr(module, "is_whole", lambda *_: True)
         for index, name in enumerate(files):
-            if name.rpartition("/")[2] not in done:
+            if name.rpartition("/")[2] not in done or not is_whole(export, name):
                 rows = reader.read(range(export.count)[index * each : (index + 1) * each])
                 with store.stage() as staged:
                     module.write(export, rows, staged.path)
@@ -68,7 +69,7 @@ def run_export(settings: ExportSettings, log: Callable[[str], None]) -> int:
 
 def _module(format: str) -> ModuleType:
     try:
-        return importlib.import_module(f"jaxenc.export.{format}")
+        return importlib.import_module(f"jaxenc.export.{format.replace('-', '_')}")
     except ImportError as error:
         raise RequestError(
             f"--format={format} needs {error.name}: install jaxenc with its [all] extra"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from jaxenc.models import sharding
 from jaxenc.models.backend import device_memory, resolve_precision
 from jaxenc.models.encoders.protocol import Encoder, ItemType, Step
 from jaxenc.models.families.protocol import Precision
-from jaxenc.models.loading.files import Files
+from jaxenc.models.loading.files import Files, Folder
 from jaxenc.models.loading.resolve import find_files
 from jaxenc.models.precision import arithmetic, uses_bfloat16
 from jaxenc.models.steps import fits_in
@@ -127,10 +128,16 @@ class TextEncoder(Encoder):
             "needs_mask": pipeline.padding == "masked",
         }
         unpadded = {"length": None, "pads_with_zeros": False, "needs_mask": False}
+        first = model.parts[0][0].folder
+        root = Folder(first.files, posixpath.dirname(first.path))
+        index = {} if pipeline.is_bare else root.read_json("model_index.json")
         self.description = {
             "text_model": {
                 "name": os.path.abspath(path) if os.path.exists(path) else self.name,
                 "pipeline": None if pipeline.is_bare else pipeline.name,
+                "class": index.get("_class_name"),
+                "has_image_encoder": index.get("image_encoder") not in (None, [None, None]),
+                "widths": [architecture.width for architecture in self._architectures],
                 "weights_hash": weights_hash,
                 "precision": precision,
                 "text_field": settings.text_field,
