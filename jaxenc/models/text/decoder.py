@@ -264,7 +264,7 @@ class Decoder(nnx.Module):
         """The states after each of `depths` layers: `[n, length, depths, width]`, and the prefix's."""
         wanted = sorted(set(depths))
 
-        def apply(carried: Any, place: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        def apply(carried: Any, place: Any) -> tuple[Any, None]:
             ((x, prefix), kept), (index, slot) = carried, place
             states = self.layers.at(index, tokens.dtype)(x, tokens, prefix, prefix_visible)
             return (states, jax.tree.map(lambda slots, y: slots.at[slot].set(y), kept, states)), None

@@ -5,6 +5,7 @@ Activations are float32 throughout: only the operands of a product take the type
 `[channels, tokens]`, because XLA's CPU product repacks its right operand, which should be the smaller one.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -136,7 +137,8 @@ class SplitLayer(NamedTuple):
     """States and attended values -> the layer's result."""
 
 
-class BiasedAttention(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class BiasedAttention:
     heads: int
     bias: jax.Array
     """`[heads or 1, key, query]`, added to the scores."""
@@ -222,17 +224,26 @@ class PackedTokens(Tokens):
             columns = jax.lax.optimization_barrier(jnp.concatenate(layer.project(x[index])))
             return _with_rows(projected, columns.T, index * self._block)
 
+        def attend_within(length: int, index: Any) -> jax.Array:
+            rows = _rows(projected, self._starts[index], length)
+            q, k, v = jnp.split(jnp.where(self._kept[index, :length, None], rows, 0).T, [inner, inner + keys])
+            attended = layer.attend(q, k, v, self.visible[index, :length]).T
+            return jnp.pad(attended, ((0, longest - length), (0, 0)))
+
         def attend(index: Any, mixed: jax.Array) -> jax.Array:
+            whole, half = (functools.partial(attend_within, n) for n in (longest, longest // 2))
+            if isinstance(layer.attend, BiasedAttention) or longest < 128:  # A bias has the whole length.
+                attended = whole(index)
+            else:  # Most captions fill under half of their item.
+                attended = jax.lax.cond(self._kept[index, longest // 2], whole, half, index)
             # A caption's rows reach into the next captions, whose results then overwrite its own there.
-            start, kept = self._starts[index], self._kept[index]
-            rows = jnp.where(kept[:, None], _rows(projected, start, len(kept)), 0)
-            q, k, v = jnp.split(rows.T, [inner, inner + keys])
-            return _with_rows(mixed, layer.attend(q, k, v, self.visible[index]).T, start)
+            return _with_rows(mixed, attended, self._starts[index])
 
         def finish(index: Any, x: jax.Array) -> jax.Array:
             result = layer.finish(x[index], _rows(mixed, index * self._block, self._block).T)
             return _with_rows(x, result[None], index)
 
+        longest = self.visible.shape[1]
         inner, keys, values = map(len, jax.eval_shape(layer.project, x[0]))
         blocks, captions = -(-self._count // self._block), (self._starts < self._count).sum()
         projected = jax.lax.fori_loop(0, blocks, project, jnp.zeros((self._size, inner + keys + values)))
