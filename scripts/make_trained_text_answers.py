@@ -37,13 +37,17 @@ def main():
         ids = tokenizer(
             varied_captions(flags.count)[flags.first :], max_length=512, truncation=True
         ).input_ids
-        states = {layer: [] for layer in MODELS[name]}
         ids = [row or [tokenizer.bos_token_id] for row in ids]  # As jaxenc does, where there are none.
-        for row in ids:
+        states = {layer: [None] * len(ids) for layer in MODELS[name]}
+        for length in set(map(len, ids)):  # Captions of one length need no padding.
+            numbers = [number for number, row in enumerate(ids) if len(row) == length]
             with torch.inference_mode():
-                hidden = model(torch.tensor([row]), output_hidden_states=True).hidden_states
+                hidden = model(
+                    torch.tensor([ids[n] for n in numbers]), output_hidden_states=True
+                ).hidden_states
             for layer, found in states.items():
-                found.append(hidden[layer][0, :, :: flags.channel_step].numpy())
+                for number, rows in zip(numbers, hidden[layer].numpy(), strict=True):
+                    found[number] = rows[:, :: flags.channel_step]
         answers[f"{name}/lengths"] = [len(row) for row in ids]
         answers[f"{name}/ids"] = np.concatenate(ids).astype(np.int32)
         answers |= {f"{name}/states/{layer}": np.concatenate(found) for layer, found in states.items()}

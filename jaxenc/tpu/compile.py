@@ -39,6 +39,7 @@ class CompileSettings:
     buckets: tuple[str, ...] = option((), "HxW,HxW,... or `auto`, as for encode.")
     no_upscale: bool = option(False, "As for encode. It adds smaller buckets to `auto`.")
     frames: int | None = option(None, "Compile for clips of this many frames, not for stills.")
+    first_frame: bool = option(False, "As for encode. It needs --frames.")
     store_dtype: StoreDtype | None = option(None, "As for encode.")  # noqa: RUF009
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
     accelerator_type: str | None = option(None, "The slice as gcloud names it, such as v5litepod-16.")
@@ -60,6 +61,7 @@ class CompileSettings:
             store_dtype=self.store_dtype,
             geometry=Geometry(self.resolution, buckets=self.buckets, no_upscale=self.no_upscale),
             clips=Clips(self.frames),
+            first_frame=self.first_frame,
             text=self.text,
         )
 
