@@ -46,7 +46,8 @@ def varied_captions(count):
         for _ in range((6, 3, 1, 0)[index % 4]):
             words.insert(rng.randint(0, len(words)), rng.choice(_ODD_PIECES))
         captions.append("".join(word + rng.choice([" "] * 9 + [""]) for word in words))
-    return captions[:count]
+    # A job drops these from a caption before it stores and embeds it.
+    return [text.removeprefix("\ufeff").rstrip("\r\n") for text in captions[:count]]
 
 
 def write_table(folder, captions):
