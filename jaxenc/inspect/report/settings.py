@@ -18,7 +18,6 @@ _DESCRIBED = {
     "model": "Model",
     "text_model": "Text model",
     "sources": "Made from other datasets",
-    "environments": "Made with",
 }
 _NAMES = {
     "input_split": "Split",
@@ -37,7 +36,7 @@ _NAMES = {
     "resolution": "Height x width",
     "flip": "Mirrored at random",
     "reduced_decode": "JPEGs decoded at a reduced size",
-    "no_upscale": "Small pictures keep their size",
+    "no_upscale": "Pictures aren't enlarged",
     "record_geometry": "Sizes and crops are stored",
     "record_shard": "Each record names its input",
     "max_pixels": "Most pixels of a picture",
@@ -77,7 +76,9 @@ def section(manifest: dict[str, Any]) -> Section:
     inputs = list(dict.fromkeys(shard["input"] for shard in manifest["shards"] if shard.get("input")))
     more = [f"and {len(inputs) - _MOST_INPUTS:,} more"] if len(inputs) > _MOST_INPUTS else []
     has_clips = manifest["model"] and any(TIME in spec.axes for spec in specs_of(manifest).values())
-    hidden = (*_NO_FLAGS, *(() if has_clips else _VIDEO))
+    hidden: tuple[str, ...] = (*_NO_FLAGS, *(() if has_clips else _VIDEO))
+    if settings.get("crop") == "adm":  # It has filters of its own.
+        hidden += ("resize_filter",)
     flags = {"input": "\n".join([*inputs[:_MOST_INPUTS], *more])}
     flags |= {name: value for name, value in settings.items() if name not in hidden}
     parts = [_flag_table(flags)]
@@ -95,6 +96,11 @@ def section(manifest: dict[str, Any]) -> Section:
         if entry:
             entries = entry if isinstance(entry, list) else [entry]
             parts += [_title(title), *(page.table(row[1:] for row in _rows(one)) for one in entries)]
+    if environments := manifest.get("environments"):
+        parts += [
+            _title("Made with"),
+            *(page.table(it for it in one.items() if it[1]) for one in environments),
+        ]
     return Section("Settings", parts)
 
 
