@@ -101,10 +101,14 @@ class ImportRequest(EncodeRequest):
 
     def _imported(self, found: Survey, export: Exported | None) -> dict[str, Any]:
         """The manifest's entry: how the field is read, by the flags and by what the files state."""
-        is_stated = any(isinstance(it.details, Hdf5Reading) and it.details.has_clips for it in found.units)
-        is_clip = (
-            self.settings.encoding.clips.frames is not None or is_stated or bool(export and export.is_clip)
-        )
+        stated = {
+            isinstance(it.details, Hdf5Reading) and it.details.has_clips for it in found.units if it.size
+        }
+        if len(stated) > 1:
+            raise RequestError(
+                "some of the inputs have a start_index_list of clips, and some don't; import them apart"
+            )
+        is_clip = any((self.settings.encoding.clips.frames, *stated, export and export.is_clip))
         layout = self.settings.moments_layout or ("channels_last" if export else None)
         return {
             "field": self._field,

@@ -1,6 +1,7 @@
 """`encode --encoded_field`: codes and moments that were made elsewhere."""
 
 import json
+import pathlib
 import shutil
 
 import h5py
@@ -18,7 +19,7 @@ from jaxenc.cli.main import main
 from jaxenc.errors import SampleError
 from jaxenc.transforms.codes import Codes
 
-FIELDS = {"parquet": "encoding", "webdataset": "indices", "hdf5": "indice", "npy": "codes"}
+FIELDS = {"parquet": "encoding", "webdataset": "indices", "hdf5": "indice", "npy": "codes", "rar": "tokens"}
 GRIDS = np.random.default_rng(0).integers(0, 1024, (6, 4, 4))
 
 
@@ -218,6 +219,12 @@ def test_hdf5_rows_that_are_wrong(run, status):
     assert "elsewhere, other" in got.manifest["notes"]["hdf5_left_out"]["message"]
     assert "video runs from 2 to 9" in status()["skipped_samples"][0]["reason"]
     assert "it has other, video" in run("t.h5", "indice", exit=2, output="other")
+    write({"cut.h5": pathlib.Path("t.h5").read_bytes()[:1000]})
+    assert "truncated" in run("cut.h5", "video", "--input=t.h5", exit=1, output="cut")
+    assert status("cut")["written"] == 2
+    with h5py.File("stills.h5", "w") as file:
+        file["video"] = GRIDS
+    assert "import them apart" in run("stills.h5", "video", "--input=t.h5", exit=2, output="mixed")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxenc.errors import RequestError, UnitError
-from jaxenc.sources.base import Unit
+from jaxenc.errors import RequestError
+from jaxenc.sources.base import Unit, is_damage
 from jaxenc.sources.sample import MAX_MEMBER_BYTES
 from jaxenc.sources.tables.table import Reading, Row, Table
 from jaxenc.storage import streams
@@ -92,10 +92,10 @@ class Hdf5(Table):
     def split(self, index: int) -> list[Unit]:
         try:
             return super().split(index)
-        except OSError as error:  # Whether it holds clips decides the plan, so there can be none.
-            if error.errno is not None:
+        except OSError as error:
+            if not is_damage(error):
                 raise
-            raise UnitError(f"{self.input.name}: {error}") from None
+            return [Unit(index, 0)]  # It fails when it is read, and waits there to be repaired.
 
     def scan(self) -> tuple[int, Hdf5Reading]:
         with self._open() as (columns, codes, others):
