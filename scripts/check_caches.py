@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
+import ml_dtypes
 import numpy as np
 from PIL import Image
 
@@ -41,7 +42,7 @@ OFFLINE = {
 CAPTIONS = ["the long road", "a cat on the road, tea", "a cat", "the image of objects"]
 REPEATS = [3, 3, 1, 1]
 ROUNDING = 1e-3
-"""Of a tensor's root mean square. Both sides compute in float32, and store it."""
+"""Of a tensor's root mean square. Both sides compute in float32."""
 CLIPS, CONTROLS = ("--frames=5",), ("--reference_fields=control",)
 
 
@@ -170,6 +171,10 @@ def compare(drawn: dict[str, list[dict[str, Any]]]) -> str:
         for name, array in sample.items():
             wanted = own[key][name]
             assert array.shape == wanted.shape, (key, name, array.shape, wanted.shape)
+            if name == "latents" and np.array_equal(wanted, wanted.astype(ml_dtypes.bfloat16)):
+                array = array.astype(ml_dtypes.bfloat16).astype(
+                    np.float32
+                )  # As Ideogram 4's cache is rounded.
             errors[name].append(rms(array - wanted) / (rms(wanted) or 1))
             noises[name].append(rms(again[key][name] - wanted) / (rms(wanted) or 1))
     lines = []
@@ -193,7 +198,7 @@ def main() -> int:
     format, client = arguments.format, ROOT / f"scripts/{arguments.format.replace('-', '_')}_client.py"
 
     def in_trainer(step: str, path: Path) -> None:
-        command = [arguments.python, str(client), arguments.checkout, step, str(path)]
+        command = [arguments.python, "-Wignore", str(client), arguments.checkout, step, str(path)]
         subprocess.run(command, env=os.environ | OFFLINE, check=True)
 
     with tempfile.TemporaryDirectory() as temporary:
