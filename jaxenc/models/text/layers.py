@@ -182,8 +182,8 @@ class Tokens:
         projected, attend = layer.project(x), layer.attend
         mixed = attend.fused(projected, self.visible) if isinstance(attend, BiasedAttention) else None
         if mixed is None:
-            by_caption = [y.reshape(-1, *self.visible.shape) for y in projected]
-            mixed = jax.vmap(attend, (1, 1, 1, 0), 1)(*by_caption, self.visible)
+            q, k, v = (y.reshape(-1, *self.visible.shape) for y in projected)
+            mixed = jax.vmap(attend, (1, 1, 1, 0), 1)(q, k, v, self.visible)
         return layer.finish(x, mixed.reshape(len(mixed), -1))
 
 
