@@ -54,7 +54,9 @@ def _require_same(store: Store, asked: dict[str, object], manifest: dict[str, An
     if changed := differences(then, now):
         is_other = earlier.get("dataset") != asked["dataset"]
         cause = "of another dataset" if is_other else f"in which {changed[0]}"
-        raise RequestError(f"{store.url} holds an export {cause}; choose a new --output")
+        raise RequestError(
+            f"{store.url} holds an export {cause}; choose a new --output, or delete that folder"
+        )
     if other := [name for name, value in meaning(manifest).items() if earlier.get(name) != value]:
         raise RequestError(
             f"{store.url} holds an export of another dataset: the records are the same, "

@@ -137,6 +137,11 @@ class ImportRequest(EncodeRequest):
             problem = "it holds stills, so leave out --frames"
         elif self.settings.moments_layout not in (None, "channels_last"):
             problem = "its channels come last, so leave out --moments_layout"
+        elif kept := [name for name in export.computed if self.fields.is_kept(name)]:
+            problem = (
+                f"only --encoded_field is read back as what it was. Give --drop={','.join(kept)}; "
+                "--text_model makes embeddings again"
+            )
         else:
             return
         raise RequestError(f"the input is an export of jaxenc's, and {problem}")
@@ -153,7 +158,9 @@ class ImportRequest(EncodeRequest):
                 if item.sample and not isinstance(error, NoCodes):
                     failure = failure or f"In {item.sample.key}, {error}"
         if failure and not found:
-            raise RequestError(f"--encoded_field={self._field} fits none of the first samples. {failure}")
+            raise RequestError(
+                f"--encoded_field={self._field}: none of the first samples can be stored. {failure}"
+            )
         return found
 
     def work(self, plan: Plan, numbers: Sequence[int]) -> Work:

@@ -19,6 +19,7 @@ from jaxenc.storage.store import Store
 _LABEL_NAMES = ("cls_id", "class_id")
 _INNER_FOLDER = re.compile(r"data|imagenet\d+_\w+")
 _TABLES = ("parquet", "hub", "hdf5")
+_COMPUTED_ROLES = ("codes", "embedding", "first_frame", "rgb", "alpha")
 _KEEP_THE_AXES = (*_TABLES, "webdataset", "npy", "rar")
 
 
@@ -52,6 +53,8 @@ class Exported:
     classes: tuple[str, ...]
     json_fields: tuple[str, ...]
     """Those that a table holds as their JSON text."""
+    computed: tuple[str, ...]
+    """The other fields that a job made, where they keep their names. Read back, they would be bare lists."""
 
 
 def exported(inputs: Sequence[Input], field: str) -> Exported | None:
@@ -93,6 +96,7 @@ def _described(marker: dict[str, Any], field: str) -> Exported | None:
         return None
     axes, used = kinds.pop(), [it["size"] for it in marker.get("buckets") or () if it["count"]]
     grids = {tuple(side // model["stride"] for side in size) for size in used}
+    computed = (name for name, it in fields.items() if name != field and it.get("role") in _COMPUTED_ROLES)
     is_table = marker["--format"] in _TABLES
     return Exported(
         model["weights_hash"],
@@ -102,4 +106,5 @@ def _described(marker: dict[str, Any], field: str) -> Exported | None:
         TIME in axes,
         tuple(marker["classes"]),
         tuple(name for name, it in fields.items() if is_table and it["type"] in ("json", "mixed")),
+        tuple(computed) if marker["--format"] == "hub" else (),
     )

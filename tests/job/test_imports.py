@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 
 import h5py
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from making import column, npy, png, shard_bytes, tar_bytes, write
+from making import ROOT, column, npy, png, shard_bytes, tar_bytes, write
 from PIL import Image
 from small_datasets import clips, images, moments  # noqa: F401
 from text_models import write_case
@@ -253,6 +254,18 @@ def test_an_export_says_when_the_flags_are_wrong(cli, run, labelled):
     assert "--resolution=32x32" in run("export", "encoding", "--resolution=16x64", exit=2)
     other = {"unit": "signed", "signed": "unit"}[jaxenc.load_tokenizer("tiny").pixel_range]
     assert "needs --pixel_range" in run("export", "encoding", f"--pixel_range={other}", exit=2)
+
+
+def test_a_hub_exports_other_outputs_are_dropped_and_not_stored_as_lists(cli, run):
+    write({"pictures/a.png": png(1, 32, 32), "pictures/a.txt": "a cat"})
+    flags = ("--model=tiny", "--resolution=32", text_model := f"--text_model={ROOT}/tests/stored/format_2/t5")
+    cli("encode", "--input=pictures", "--output=first", "--alpha_mask", *flags)
+    cli("export", "--input=first", "--output=export", "--format=hub")
+    refusal = run("export", "image_codes", exit=2)
+    drop = re.search(r"--drop=\w+,\w+", refusal)[0]
+    got = run("export", "image_codes", drop, text_model)
+    assert_same(got, jaxenc.open_dataset("first"), "image_codes", "caption_embedding")
+    assert "alpha" not in got[0]
 
 
 def _moments(grid, layout=None, **more):

@@ -5,6 +5,8 @@ holds each convolution's input from before its norm, so that the compiler can fu
 convolution. That is exact, since the norm and the activation turn padding's zeros into zeros.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -78,7 +80,7 @@ class _TiledLayers:
 
     def downsample(self, layer: wan.Downsample, x: jax.Array) -> jax.Array:
         x = self.tiling.with_edges(self.tiling.masked(x), before=False)
-        x = self._convolve(x, layer.conv.kernel[...][None], layer.conv.bias[...], (1, 2, 2))
+        x = self._convolve(x, layer.conv.kernel[...][None], layer.conv.bias, (1, 2, 2))
         if layer.time_conv is None:
             return x
         extended = self.history.extend(x, 1)
@@ -87,7 +89,7 @@ class _TiledLayers:
         return self._convolve(extended, layer.time_conv.kernel[...], layer.time_conv.bias[...], (2, 1, 1))
 
     def pointwise(self, conv: Conv, x: jax.Array) -> jax.Array:
-        return self._convolve(x, conv.kernel[...][None], conv.bias[...])
+        return self._convolve(x, conv.kernel[...][None], conv.bias)
 
     def _in_context(self, x: jax.Array) -> jax.Array:
         """With its neighbours' edges, and after the two frames before it unless it is the first."""
@@ -95,7 +97,7 @@ class _TiledLayers:
         return extended[:, -1:] if self.history.is_first else extended
 
     def _convolve(
-        self, x: jax.Array, kernel: jax.Array, bias: jax.Array, strides: tuple[int, ...] = (1, 1, 1)
+        self, x: jax.Array, kernel: jax.Array, bias: Any, strides: tuple[int, ...] = (1, 1, 1)
     ) -> jax.Array:
         """Only a TPU gives float32 for nothing, and has to keep the frames out of the batch."""
         if self._platform == "tpu":
@@ -104,4 +106,4 @@ class _TiledLayers:
             y = wan.each_frame(lambda frames: convolve(frames, kernel[0], strides[1:], "VALID"), x)
         else:
             y = convolve(x, kernel, strides, "VALID")
-        return (y.astype(jnp.float32) + jax.lax.broadcast_to_rank(bias, y.ndim)).astype(kernel.dtype)
+        return (y.astype(jnp.float32) + jax.lax.broadcast_to_rank(bias[...], y.ndim)).astype(kernel.dtype)
