@@ -53,7 +53,8 @@ class SharedCrop:
             elif like and not _have_one_aspect(size, self.size):
                 raise SampleError(
                     "it has another aspect ratio than the sample's first picture, so one crop can't line "
-                    f"them up. If they needn't line up, name one in --reference_fields: {self._sizes(size)}"
+                    "them up. If they needn't line up, name one in --reference_fields. The sizes: "
+                    f"{self._sizes(size)}"
                 )
             frame, alpha = (frame, None) if isinstance(frame, np.ndarray) else colour.flattened(frame)
             crops.append(self._geometry.cut(frame, self._draw, extent=extent, like=like))
