@@ -127,8 +127,8 @@ def _ambiguity(stored: LazyWeights, stated: ModelConfig, shape: Architecture, na
     is_like_taming = (naming.style, shape.quantizer) == ("taming", "vq")
     if is_like_taming and (has_average or shape.res_blocks == 4) and "quantizer" not in stated.architecture:
         return (
-            "its weights could be IBQ's or taming's, which give other codes, and no config says which. For IBQ "
-            "such a file is `{jaxenc_model: 1, architecture: {quantizer: ibq}}`; taming's has `vq`"
+            "its weights could be IBQ's or taming's, which give other codes, and no config says which. "
+            "For IBQ such a file is `{jaxenc_model: 1, architecture: {quantizer: ibq}}`; taming's has `vq`"
         )
     is_published = not shape.discrete and shape.widths == _SD_WIDTHS
     if naming.style == "diffusers" and not stated.label and not is_published:
