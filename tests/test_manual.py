@@ -120,6 +120,7 @@ def test_every_command_that_is_shown_parses(parse):
 def test_every_flag_that_is_named_exists(cli):
     known = "".join(cli(*name.split(), "--help").out for name in main.COMMANDS) + "--help "
     known += "--nodes --ntasks --gpus --array --wrap --cpus "  # Slurm's.
+    known += "--data --num "  # REPA's and EDM2's.
     known += "".join(path.read_text() for path in (*ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.py")))
     for page in PAGES:
         for flag in re.findall(r"(?<![\w-])--[a-z]\w+", page.read_text()):
@@ -132,7 +133,7 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
             if heading:
-                titles = re.findall(r"^#+ (.*)", re.sub("[,`:]", "", target.read_text().lower()), re.M)
+                titles = re.findall(r"^#+ (.*)", re.sub("[,`:']", "", target.read_text().lower()), re.M)
                 assert heading.replace("-", " ") in titles, f"{page.name} links to {path}#{heading}"
 
 

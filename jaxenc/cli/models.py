@@ -11,7 +11,9 @@ class ModelsSettings:
 
 
 def models(settings: ModelsSettings) -> int:
-    for name, resolution, summary in [("--model", "Resolution", "It gives"), *list_presets()]:
-        print(f"{name:<20}{resolution!s:<12}{summary}")
+    rows = [("--model", "Resolution", "It gives"), *list_presets()]
+    width = 2 + max(len(name) for name, _, _ in rows)
+    for name, resolution, summary in rows:
+        print(f"{name:<{width}}{resolution!s:<12}{summary}")
     print("\n--model also takes a Hub id, a URL, or a local checkpoint.")
     return 0
