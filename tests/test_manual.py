@@ -134,7 +134,8 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name} links to {path}"
             if heading:
                 titles = re.findall(r"^#+ (.*)", re.sub("[,`:']", "", target.read_text().lower()), re.M)
-                assert heading.replace("-", " ") in titles, f"{page.name} links to {path}#{heading}"
+                anchors = [title.replace(" ", "-") for title in titles]
+                assert heading in anchors, f"{page.name} links to {path}#{heading}"
 
 
 def test_the_readme_lists_every_page():
