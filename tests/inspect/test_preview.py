@@ -175,7 +175,8 @@ def test_the_worst_picture_of_a_sample_leads(cli):
     """At this size a photograph comes back fairly well. Noise doesn't, nor do class ids, though dark."""
     cat, ids = (PHOTOS / "cat.jpg").read_bytes(), saved(noise(0, 64, 64)[..., 0] // 64)
     write_samples({"a.jpg": cat, "b.png": png(0, 64, 64), "parts.png": ids})
-    said = cli("preview", "--input=in", "--model=tiny", "--resolution=64", "--samples=1").out
+    flags = ("--model=tiny", "--resolution=64", "--samples=1", "--reference_fields=b,parts")
+    said = cli("preview", "--input=in", *flags).out
     found = re.search(r"PSNR: (\S+) dB on 1 picture of parts, the worst field \(b (\S+) dB, a (\S+) dB", said)
     assert float(found[1]) < float(found[2]) < 14 < 20 < float(found[3])
     assert "warning: parts uses only 4 levels of 256" in said
