@@ -69,7 +69,7 @@ def write(export: Export, rows: Rows, path: str, cache: Callable[[Row], Cached])
         for number, record in rows:
             key = str(record.get("key", ""))
             (name,) = safe_names([key[-_KEY_CHARACTERS:]]).values()
-            folders = re.findall(r"(?:^|(?<=/))([0-9]{1,9})_([^/]*)/", key)
+            folders = re.findall(r"(?:^|(?<=/))([1-9][0-9]{0,2})_([^/]*)/", key)
             digits, subject = folders[-1] if folders else ("1", "")
             rng = np.random.default_rng([export.settings.seed % 2**64, number])
             row = Row(record, f"{name}-{number:06d}", _captions(export, record), subject, rng)

@@ -136,6 +136,14 @@ def check(export: Export) -> Iterator[str]:
             "SDXL is conditioned on each picture's original_size, which the dataset lacks; "
             "encode with --buckets=auto or --record_geometry"
         )
+    if (
+        trainer.suffix == "sdxl"
+        and trainer.text
+        and len(export.manifest["text_model"].get("widths", ())) == 1
+    ):
+        raise RequestError(
+            "sd-scripts needs both CLIPs' states; give SDXL's base as --text_model, not its refiner"
+        )
     used = [*found.targets, *filter(None, [_alpha(export)])]
     if alpha := _alpha(export):
         cache_checks.require_everywhere(export, _name(trainer), alpha, "encode them all with --alpha_mask")

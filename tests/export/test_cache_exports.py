@@ -278,7 +278,17 @@ def test_captions_that_sd_scripts_embeds_are_lines_to_draw_from(export):
     assert config()["general"]["enable_wildcard"]
 
 
-KEYS = ["10_cat/a", "10_cat/A", "10_cat/a", "x/2_dog/b/.c.d", "../../e", "", "猫" * 200, "3_f", "a_0048x0032"]
+KEYS = [
+    "10_cat/a",
+    "10_cat/A",
+    "10_cat/a",
+    "x/2_dog/000_b/2024_trip/.c.d",
+    "../../e",
+    "",
+    "猫" * 200,
+    "3_f",
+    "a_0048x0032",
+]
 
 
 @pytest.mark.parametrize("format", ["musubi", "sd-scripts"])
@@ -388,3 +398,10 @@ def test_a_list_of_embedded_captions_must_have_one(export, format):
     assert (
         got.get("hidden_state1", got.get("varlen_llm_embed_float16")).shape == row["caption_embedding"].shape
     )
+
+
+def test_sdxls_refiner_is_refused(export):
+    row = {"image_moments": moments(4, 6), "original_size": np.int32([100, 300])}
+    roles = {"image_moments": ("moments", *STILL), "original_size": ("geometry", "")}
+    dataset("SDXL", SDXL, row, roles=roles, text_model={"widths": [5]})
+    assert "not its refiner" in export("sd-scripts", exit=2)
