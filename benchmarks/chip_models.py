@@ -37,7 +37,7 @@ class SeededModel:
         self.item = ItemType(case.item, "int32" if self.is_text else "uint8")
         if self.is_text:
             self._write_text_files()
-            self._weights = _seeded(self.encoder("fast").step(self.item, "cpu").params, inputs_last=True)
+            self._weights = _seeded(self.encoder("fast").step(self.item, "gpu").params, inputs_last=True)
         else:
             graph, state = outline(_ARCHITECTURES[case.family](**case.ours))
             weights = jax.device_put(_seeded(state, inputs_last=False), jax.devices("cpu")[0])
