@@ -140,7 +140,7 @@ class Dataset:
         if config is None and os.path.isabs(made["config"] or "") and "://" not in made["config"]:
             config = made["config"] if os.path.isfile(made["config"]) else None
         tokenizer = load_tokenizer(
-            model or _trusted_model(made["name"]),
+            model or trusted_model(made["name"], "model"),
             made["pixel_range"],
             made["precision"] or "auto",
             config=config,
@@ -186,16 +186,18 @@ class Records(Sequence[dict[str, Any]]):
         return self.dataset[self.numbers[index]]
 
 
-def _trusted_model(name: str) -> str:
+def trusted_model(name: str, flag: str) -> str:
     """Datasets get shared, so a manifest may name a preset, a Hub id or a local path, but no server."""
     from jaxenc.models.loading.presets import preset_at
 
-    again = "as the model (--model on the command line)"
+    again = f"as the model (--{flag} on the command line)"
     if "://" in name.removeprefix("hf://") or locations.scheme(name) == "pipe":
         if preset_at(name) is None:
-            raise RequestError(f"the codes were made with {name}; if you trust that address, give it {again}")
+            raise RequestError(
+                f"the dataset was made with {name}; if you trust that address, give it {again}"
+            )
         return name
     path = os.path.expanduser(name)
     if (os.path.isabs(path) or os.path.lexists(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise RequestError(f"the codes were made with {name}, which isn't here; give its new place {again}")
+        raise RequestError(f"the dataset was made with {name}, which isn't here; give its new place {again}")
     return name

@@ -7,6 +7,7 @@ import collections
 import glob
 import json
 import os
+import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -19,10 +20,12 @@ from jaxenc.dataset.fields import safe_names
 from jaxenc.errors import RequestError, SampleError
 from jaxenc.export.export import Export, json_text
 from jaxenc.export.rows import Rows
+from jaxenc.sources.formats import kind_of
 from jaxenc.transforms.captions import captions_in
 from jaxenc.wording import counted
 
 CONFIG = "dataset.toml"
+_REPEATED = re.compile(r"([1-9][0-9]{0,2})_(.*)", re.DOTALL)
 _KEY_CHARACTERS = 48  # As many as `safe_names` keeps. A path's end says the most.
 
 
@@ -69,17 +72,23 @@ def write(export: Export, rows: Rows, path: str, cache: Callable[[Row], Cached])
         for number, record in rows:
             key = str(record.get("key", ""))
             (name,) = safe_names([key[-_KEY_CHARACTERS:]]).values()
-            folders = re.findall(r"(?:^|(?<=/))([1-9][0-9]{0,2})_([^/]*)/", key)
-            digits, subject = folders[-1] if folders else ("1", "")
+            repeats, subject = _repeated_folder(export.reader.input_of(number), key)
             rng = np.random.default_rng([export.settings.seed % 2**64, number])
             row = Row(record, f"{name}-{number:06d}", _captions(export, record), subject, rng)
             cached = cache(row)
-            subset = f"{cached.kind}-repeats-{int(digits)}"
+            subset = f"{cached.kind}-repeats-{repeats}"
             for file, data in cached.files.items():
                 export.put(f"{subset}/{file}", data)
-            entry = {"key": key, "subset": subset, "repeats": int(digits), "has_caption": any(row.captions)}
+            entry = {"key": key, "subset": subset, "repeats": repeats, "has_caption": any(row.captions)}
             entry |= {"files": {file: len(data) for file, data in cached.files.items()}, **cached.facts}
             index.write(json_text(entry) + "\n")
+
+
+def _repeated_folder(input: str, key: str) -> tuple[int, str]:
+    """The number and the name of the nearest folder like `10_name`. A key omits its input's own name."""
+    folder = posixpath.dirname(input) if kind_of(input) else input
+    found = filter(None, map(_REPEATED.fullmatch, reversed(f"{folder}/{key}".split("/")[:-1])))
+    return next(((int(match[1]), match[2]) for match in found), (1, ""))
 
 
 def _captions(export: Export, record: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ from jaxenc.errors import RequestError
 from jaxenc.export.caption_lists import CAPTION
 from jaxenc.export.folder import MARKER
 from jaxenc.export.formats import ExportSettings
-from jaxenc.export.rows import Rows
+from jaxenc.export.rows import RowReader, Rows
 from jaxenc.format import records
 from jaxenc.format.specs import PICTURE_ROLES, TOKEN, specs_of
 from jaxenc.sources.encoded import text_field
@@ -28,16 +28,11 @@ _GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000
 
 
 class Export:
-    def __init__(
-        self, settings: ExportSettings, manifest: dict[str, Any], count: int, dataset: Dataset
-    ) -> None:
-        """`manifest` describes the rows, as if they were a dataset's records, and `count` counts them."""
-        self.settings, self.manifest, self.count, self.store = (
-            settings,
-            manifest,
-            count,
-            Store(settings.output),
-        )
+    def __init__(self, settings: ExportSettings, reader: RowReader, dataset: Dataset) -> None:
+        self.settings, self.store, self.reader = settings, Store(settings.output), reader
+        self.manifest = manifest = reader.manifest
+        """Describes the rows, as if they were a dataset's records."""
+        self.count = reader.count
         self.dataset = dataset
         """For a check that the manifest can't answer."""
         self.model: dict[str, Any] = manifest["model"]

@@ -29,13 +29,21 @@ class Format(NamedTuple):
     has_fixed_fields: bool = False
     """It holds only what its trainer reads: no other names, and no empty caption."""
     draws_noise: bool = False
+    reads_folder_names: bool = False
+    """What it writes depends on the folders that the pictures lay in."""
     reads_every_file: bool = False
     """Its trainer reads hidden files too. So a finished export has no marker, and its files' names say
     which request they are from."""
 
 
 _CACHE = Format(
-    "", "index/part-{index}.jsonl", 1000, takes_buckets=True, has_fixed_fields=True, draws_noise=True
+    "",
+    "index/part-{index}.jsonl",
+    1000,
+    takes_buckets=True,
+    has_fixed_fields=True,
+    draws_noise=True,
+    reads_folder_names=True,
 )
 
 FORMATS = {
@@ -94,6 +102,10 @@ class ExportSettings:
         "text loader reads them.",
     )
 
+    text_model: str | None = option(
+        None, "For sd-scripts: the pipeline whose tokenizers give the masks, if the dataset's own has moved."
+    )
+
     def __post_init__(self) -> None:
         require_at_least(1, rows_per_file=self.rows_per_file)
         if self.rename and FORMATS[self.format].has_fixed_fields:
@@ -102,3 +114,7 @@ class ExportSettings:
             )
         if self.caption_list and self.format != "webdataset":
             raise RequestError("--caption_list goes only with --format=webdataset")
+        if self.text_model and self.format != "sd-scripts":
+            raise RequestError(
+                "--text_model goes only with --format=sd-scripts. To add embeddings, give it to rewrite"
+            )

@@ -53,6 +53,7 @@ def _append_clips(file: h5py.File, export: Export, name: str, new: str, values: 
     blank = np.zeros((0, *without_axis(spec, TIME).shape), spec.dtype)
     clips = [blank if value is None else value for value in values]
     _append_joined(file, new, "start_index_list", [export.widened(name, clip, np.int32) for clip in clips])
+    file["start_index_list"].attrs["of"] = new  # For an import, since `--rename` may have changed it.
 
 
 def _append_field(file: h5py.File, export: Export, name: str, new: str, values: list[Any]) -> None:

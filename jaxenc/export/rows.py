@@ -1,13 +1,18 @@
 """An export's rows: the dataset's records in some order, or each view of each record."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from jaxenc.dataset.fields import fields_with_views, largest_shape, without_axis
+import numpy as np
+
+from jaxenc.dataset.fields import fields_with_views, job_settings, largest_shape, without_axis
 from jaxenc.dataset.files import DatasetFiles
 from jaxenc.dataset.stream import PlainStream, Split
+from jaxenc.errors import UnitError
 from jaxenc.export.caption_lists import CaptionLists
+from jaxenc.format.digests import read_digests
 from jaxenc.format.floats import widened
 from jaxenc.format.specs import VIEW, specs_of
 from jaxenc.storage.redaction import value_without_secrets
@@ -27,6 +32,7 @@ class RowReader:
         self._views = files.manifest["model"]["view_shape"][0] if per_view else 1
         self.count = files.count * self._views
         self._stream = PlainStream(files, Split(_RECORDS_A_READ), seed, self._views)
+        self._inputs = functools.lru_cache(files.max_open)(self._read_inputs)
         self._captions = CaptionLists(files.manifest)
         fields = self._captions.fields
         self._with_views = fields_with_views(files.manifest)
@@ -52,6 +58,23 @@ class RowReader:
                 for view in range(self._views):
                     if (row := number * self._views + view) in rows:
                         yield row, self._view(record, view)
+
+    def input_of(self, row: int) -> str:
+        """The name of the input that the row's picture was encoded from, before any rewrite."""
+        batch, place = divmod(row if self._is_shuffled else row // self._views, _RECORDS_A_READ)
+        number = self._stream.record_numbers(batch)[1][place]
+        shard = self._files.shard_of(number)
+        names, forms = self._inputs(shard)
+        return names[forms[number - self._files.starts[shard]]]
+
+    def _read_inputs(self, shard: int) -> tuple[list[str], np.ndarray]:
+        """Names, and each record's position among them. A rewritten shard may mix several inputs."""
+        listed = self._files.shards[shard]
+        if "rewrite" not in job_settings(self._files.manifest):
+            return [listed.get("input", "")], np.zeros(listed["written"], np.uint8)
+        if (digests := read_digests(self._files.store, listed)) is None:
+            raise self._files.unreadable(shard, UnitError(f"its {listed['digests']} is missing or damaged"))
+        return [form.input or listed["input"] for form in digests.forms], digests.rows["form"].copy()
 
     def _records(self, positions: range) -> Iterator[tuple[int, dict[str, Any]]]:
         """The records at these positions of the stream, each after its number in the dataset."""

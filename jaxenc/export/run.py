@@ -25,13 +25,16 @@ def run_export(settings: ExportSettings, log: Callable[[str], None]) -> int:
     has_views = bool(dataset.manifest["model"]["view_shape"])
     per_view = has_views and (settings.row_per_view or not format.takes_views)
     reader = RowReader(dataset.files, settings.seed if settings.shuffle else None, per_view=per_view)
-    export = Export(settings, reader.manifest, reader.count, dataset)
+    export = Export(settings, reader, dataset)
     messages, store = [*_flag_messages(settings, per_view), *module.check(export)], export.store
     each = settings.rows_per_file or _rows_per_file(format, export)
     # A copy of the dataset in a bucket is shuffled in another order.
     order = {"seed": settings.seed, "window": dataset.files.window} if settings.shuffle else None
+    identity = [shard["xxh128"] for shard in dataset.files.shards]
+    if format.reads_folder_names:
+        identity += (shard.get(name) for shard in dataset.files.shards for name in ("input", "digests"))
     asked = {
-        "dataset": locations.short_hash([shard["xxh128"] for shard in dataset.files.shards]),
+        "dataset": locations.short_hash(identity),
         "--format": settings.format,
         "--rows_per_file": each,
         "--shuffle or --seed": order,

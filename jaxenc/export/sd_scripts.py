@@ -9,86 +9,52 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxenc.errors import RequestError, StorageError
-from jaxenc.export import cache_checks, cache_folder, checks
+from jaxenc.errors import RequestError
+from jaxenc.export import cache_checks, cache_folder, checks, sd_scripts_text
 from jaxenc.export.cache_checks import FLUX1, SD, SD3, SDXL, STRIDE, Autoencoder
 from jaxenc.export.cache_folder import Cached, Row
 from jaxenc.export.export import Export, json_text
 from jaxenc.export.rows import Rows
+from jaxenc.export.sd_scripts_text import Arrays
 from jaxenc.format import normalization
 
 is_whole = cache_folder.is_whole
 
-Arrays = dict[str, np.ndarray]
 _METADATA = "metadata.jsonl"
-_CLIP_TOKENS, _CLIP_WIDTHS = 77, (768, 1280)
 _SDXL_STEP = 32
-
-
-class _Text(NamedTuple):
-    embedding: np.ndarray
-    pooled: np.ndarray
-    widths: list[int]
-    """Of the pipeline's encoders, in its order."""
-    masks: list[np.ndarray]
-    """Each one's real tokens, or nothing."""
-
-    def mask(self, encoder: int, length: int) -> np.ndarray:
-        known = self.masks[encoder : encoder + 1]
-        return known[0] if known and len(known[0]) == length else np.ones(length, np.int64)
-
-
-def _sdxl(text: _Text) -> Arrays:
-    first, second = np.split(text.embedding, text.widths[:1], axis=-1)
-    return {"hidden_state1": first, "hidden_state2": second, "pool2": text.pooled}
-
-
-def _sd3(text: _Text) -> Arrays:
-    clips, t5 = np.split(text.embedding, [_CLIP_TOKENS])
-    return {
-        "lg_out": clips[:, : sum(text.widths[:2])],
-        "lg_pooled": text.pooled,
-        "t5_out": t5,
-        "clip_l_attn_mask": text.mask(0, len(clips)),
-        "clip_g_attn_mask": text.mask(1, len(clips)),
-        "t5_attn_mask": text.mask(2, len(t5)),
-        "apply_lg_attn_mask": np.array(False),
-        "apply_t5_attn_mask": np.array(False),
-    }
-
-
-def _flux(text: _Text) -> Arrays:
-    return {
-        "l_pooled": text.pooled,
-        "t5_out": text.embedding,
-        "txt_ids": np.zeros((len(text.embedding), 3), np.float32),
-        "t5_attn_mask": text.mask(1, len(text.embedding)),
-        "apply_t5_attn_mask": np.array(False),
-    }
 
 
 class _Trainer(NamedTuple):
     script: str
     suffix: str
     autoencoder: Autoencoder
-    text: Callable[[_Text], Arrays] | None = None
+    text: Callable[[Export, Row], Arrays] | None = None
     """None for one that embeds its captions at each step."""
     text_suffix: str = ""
     layer: int = -2
-    t5_start: int | None = None
-    """T5's first token in the embedding. A trainer with T5 is a transformer, and packs its latents."""
+    has_t5: bool = False
+    """Such a trainer is a transformer, and packs its latents."""
     is_scaled: bool = False
 
 
 _TRAINERS = {
     "SD 1.x and 2.x": _Trainer("train_network.py", "sd", SD),
-    "SDXL": _Trainer("sdxl_train_network.py", "sdxl", SDXL, _sdxl, "te_outputs"),
-    "SD3": _Trainer("sd3_train_network.py", "sd3", SD3, _sd3, "sd3_te", t5_start=_CLIP_TOKENS),
-    "FLUX.1": _Trainer("flux_train_network.py", "flux", FLUX1, _flux, "flux_te", -1, 0, is_scaled=True),
+    "SDXL": _Trainer("sdxl_train_network.py", "sdxl", SDXL, sd_scripts_text.sdxl, "te_outputs"),
+    "SD3": _Trainer("sd3_train_network.py", "sd3", SD3, sd_scripts_text.sd3, "sd3_te", has_t5=True),
+    "FLUX.1": _Trainer(
+        "flux_train_network.py",
+        "flux",
+        FLUX1,
+        sd_scripts_text.flux,
+        "flux_te",
+        -1,
+        has_t5=True,
+        is_scaled=True,
+    ),
 }
 
 
@@ -124,7 +90,7 @@ def check(export: Export) -> Iterator[str]:
     trainer = _trainer(export)
     yield from cache_checks.autoencoder(export, _name(trainer), trainer.autoencoder)
     found = _pictures(export, trainer)
-    if trainer.t5_start is not None:
+    if trainer.has_t5:
         cache_checks.require_multiples(export, _name(trainer), found, 2 * export.model["stride"])
     if export.views > 2:
         raise RequestError(
@@ -149,22 +115,17 @@ def check(export: Export) -> Iterator[str]:
         cache_checks.require_everywhere(export, _name(trainer), alpha, "encode them all with --alpha_mask")
     if trainer.text:
         used += cache_checks.text_fields(export, _name(trainer), is_pooled=True, layer=trainer.layer)
-    elif export.embedding and export.text not in export.fields:
-        if "missing_captions" not in export.manifest.get("notes", ()):
-            raise RequestError(
-                f"{_name(trainer)} embeds the captions itself, and the dataset has only their embeddings; "
-                f"encode with {export.text} in --keep, and not in --drop"
-            )
+    if export.embedding and (trainer.has_t5 or not trainer.text):
+        _require_captions(export, trainer)
+    if trainer.text and trainer.has_t5:
+        sd_scripts_text.t5_length(export)  # Refuses here if the tokenizers aren't at hand.
+    elif export.settings.text_model:
+        yield "warning: --text_model has no effect, since these files hold no attention masks"
     cache_folder.require_usable_path(export, "sd-scripts")
     if trainer.suffix == "sdxl" and np.any(np.array(cache_checks.sizes(export, found)) % _SDXL_STEP):
         yield (
             f"sd-scripts' SDXL network stops at a side that is no multiple of {_SDXL_STEP}, as some of these "
             "are. For that network, encode with --buckets=auto"
-        )
-    if trainer.text and trainer.t5_start is not None and not _tokenizers(export):
-        yield (
-            "The captions or the text model's tokenizers aren't at hand, so the attention masks are all "
-            "ones. sd-scripts reads masks only with --apply_t5_attn_mask, and then embeds the captions again"
         )
     unused = [
         name for name in export.arrays if name not in used and export.fields[name].get("role") != "geometry"
@@ -172,28 +133,15 @@ def check(export: Export) -> Iterator[str]:
     yield from checks.left_out(unused, "sd-scripts")
 
 
-@functools.lru_cache(1)
-def _tokenizers(export: Export) -> list[tuple[Any, int]]:
-    """Each encoder's, with its length. A dataset holds no token counts where the padding is stored."""
-    from jaxenc.models.loading.resolve import find_files
-    from jaxenc.models.text.files import find_text_model
-    from jaxenc.models.text.model import describe_model
-    from jaxenc.models.text.settings import TextSettings
-
-    if export.text not in export.fields:
-        return []
-    name, length = export.manifest["text_model"]["name"], _t5_length(export, _trainer(export))
-    try:
-        model = describe_model(
-            find_text_model(*find_files(name)), TextSettings(text_model=name, text_length=length)
+def _require_captions(export: Export, trainer: _Trainer) -> None:
+    made = export.dataset.manifest
+    uncaptioned = made.get("notes", {}).get("missing_captions", {}).get("count", 0)
+    if export.text not in export.fields and uncaptioned < made["written"]:
+        use = "caches a mask of each caption's tokens" if trainer.text else "embeds the captions itself"
+        raise RequestError(
+            f"{_name(trainer)} {use}, and the dataset has only the captions' embeddings; "
+            f"encode with {export.text} in --keep, and not in --drop"
         )
-    except (RequestError, StorageError, OSError):
-        return []
-    return [(each.tokenizer, each.length) for each in model.components]
-
-
-def _t5_length(export: Export, trainer: _Trainer) -> int:
-    return int(export.padding["length"] - trainer.t5_start)
 
 
 def write(export: Export, rows: Rows, path: str) -> None:
@@ -206,12 +154,12 @@ def _cached(export: Export, trainer: _Trainer, target: str, row: Row) -> Cached:
     arrays = _latents(export, trainer, target, row)
     height, width = arrays["latents"].shape[1:]
     named = {f"{name}_{height}x{width}": array for name, array in arrays.items()}
-    if trainer.t5_start is None:  # For SD and SDXL, the sizes were added to these names after v0.10.1.
+    if not trainer.has_t5:  # For SD and SDXL, the sizes were added to these names after v0.10.1.
         named |= arrays
     size = [width * STRIDE, height * STRIDE]
     files = {f"{row.stem}_{size[0]:04d}x{size[1]:04d}_{trainer.suffix}.npz": _saved(named)}
     if trainer.text:
-        files[f"{row.stem}_{trainer.text_suffix}.npz"] = _saved(trainer.text(_text(export, trainer, row)))
+        files[f"{row.stem}_{trainer.text_suffix}.npz"] = _saved(trainer.text(export, row))
     # No such picture exists. sd-scripts finds the cache files by its name and size.
     metadata = {
         "image_path": f"{row.stem}.png",
@@ -248,18 +196,6 @@ def _fitted_box(size: np.ndarray, aspect: float) -> np.ndarray:
     inner = np.array((height * aspect, height) if width / height > aspect else (width, width / aspect))
     corner = (size - inner) // 2
     return np.concatenate([corner, corner + inner])
-
-
-def _text(export: Export, trainer: _Trainer, row: Row) -> _Text:
-    embedding, pooled = (
-        cache_checks.only_caption(export, array).astype(np.float32)
-        for array in (export.padded_embedding(row.record), row.record[export.pooled or ""])
-    )
-    masks = [
-        (np.arange(length) < len(tokenizer.encode("".join(row.captions), length)[0])).astype(np.int64)
-        for tokenizer, length in (_tokenizers(export) if trainer.t5_start is not None else ())
-    ]
-    return _Text(embedding, pooled, export.manifest["text_model"].get("widths", _CLIP_WIDTHS), masks)
 
 
 def _draws_captions(export: Export, trainer: _Trainer) -> bool:
@@ -325,6 +261,6 @@ def _flags(export: Export, trainer: _Trainer) -> tuple[list[str], str]:
         "--cache_text_encoder_outputs_to_disk",
         "--network_train_unet_only",
     ]
-    if trainer.t5_start is not None:
-        flags.append(f"--t5xxl_max_token_length={_t5_length(export, trainer)}")
+    if trainer.has_t5:
+        flags.append(f"--t5xxl_max_token_length={sd_scripts_text.t5_length(export)}")
     return flags, "Its flags that change captions, or their length, have no effect on cached text"

@@ -109,7 +109,7 @@ class ImportRequest(EncodeRequest):
                 "some of the inputs have a start_index_list of clips, and some don't; import them apart"
             )
         is_clip = any((self.settings.encoding.clips.frames, *stated, export and export.is_clip))
-        layout = self.settings.moments_layout or ("channels_last" if export else None)
+        layout = export.moments_layout if export else self.settings.moments_layout
         return {
             "field": self._field,
             "clips": is_clip,
@@ -135,8 +135,8 @@ class ImportRequest(EncodeRequest):
             problem = f"its rows have {export.views or 'no axis of'} views, so leave out --views"
         elif frames is not None and not export.is_clip:
             problem = "it holds stills, so leave out --frames"
-        elif self.settings.moments_layout not in (None, "channels_last"):
-            problem = "its channels come last, so leave out --moments_layout"
+        elif self.settings.moments_layout not in (None, export.moments_layout):
+            problem = f"its layout is {export.moments_layout}, so leave out --moments_layout"
         elif kept := [name for name in export.computed if self.fields.is_kept(name)]:
             problem = (
                 f"only --encoded_field is read back as what it was. Give --drop={','.join(kept)}; "

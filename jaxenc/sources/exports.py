@@ -17,10 +17,18 @@ from jaxenc.storage import locations
 from jaxenc.storage.store import Store
 
 _LABEL_NAMES = ("cls_id", "class_id")
-_INNER_FOLDER = re.compile(r"data|imagenet\d+_\w+")
+_INNER_FOLDER = re.compile(r"data|vae-sd|imagenet\d+_\w+")
 _TABLES = ("parquet", "hub", "hdf5")
 _COMPUTED_ROLES = ("codes", "embedding", "first_frame", "rgb", "alpha")
-_KEEP_THE_AXES = (*_TABLES, "webdataset", "npy", "rar")
+_MAIN_NAMES = ("video_codes", "image_codes")
+_TRAINERS_NAMES = {
+    "parquet": "encoding",
+    "webdataset": "indices",
+    "hdf5": "indice video",
+    "npy": "codes",
+    "rar": "tokens",
+}
+"""For the main picture. Another field of such a name gives way, unless `--rename` chose it."""
 
 
 def with_usual_names(text_encoding: str | None, sample: Sample) -> Iterator[Sample]:
@@ -50,6 +58,7 @@ class Exported:
     views: int
     """0 for no such axis."""
     is_clip: bool
+    moments_layout: str
     classes: tuple[str, ...]
     json_fields: tuple[str, ...]
     """Those that a table holds as their JSON text."""
@@ -83,18 +92,18 @@ def _of_folder(folder: str, field: str) -> Exported | None:
 
 
 def _described(marker: dict[str, Any], field: str) -> Exported | None:
-    if marker["--format"] not in _KEEP_THE_AXES or "fields" not in marker:
+    if "fields" not in marker:
         return None
     model, renamed = marker["model"], marker.get("--rename") or {}
     fields = {renamed.get(name, name): it for name, it in marker["fields"].items()}
     pictures = {name: it for name, it in fields.items() if it.get("role") == "codes" and "axes" in it}
-    if field in fields.keys() - pictures.keys():  # An array that came with the pictures.
-        return None
-    # The main picture has the trainer's name, so its axes are known only if all pictures have the same.
-    candidates = [pictures[field]] if field in pictures else pictures.values()
-    if len(kinds := {tuple(it["axes"]) for it in candidates}) != 1:
-        return None
-    axes, used = kinds.pop(), [it["size"] for it in marker.get("buckets") or () if it["count"]]
+    is_main = field in {*_TRAINERS_NAMES.get(marker["--format"], "").split()} - {*renamed.values()}
+    if not pictures or (field in fields.keys() - pictures.keys() and not is_main):
+        return None  # An array that came with the pictures.
+    targets = [name for name, it in pictures.items() if not it.get("reference")]
+    main = next((name for name in (*_MAIN_NAMES, *targets) if name in targets), field)
+    axes = pictures[field if field in pictures else main]["axes"]
+    used = [it["size"] for it in marker.get("buckets") or () if it["count"]]
     grids = {tuple(side // model["stride"] for side in size) for size in used}
     computed = (name for name, it in fields.items() if name != field and it.get("role") in _COMPUTED_ROLES)
     is_table = marker["--format"] in _TABLES
@@ -104,6 +113,7 @@ def _described(marker: dict[str, Any], field: str) -> Exported | None:
         frozenset(grids or {tuple(model["frame_shape"][:2])}),
         int(model["view_shape"][0]) if VIEW in axes else 0,
         TIME in axes,
+        "edm2" if marker["--format"] in ("edm2", "repa") else "channels_last",
         tuple(marker["classes"]),
         tuple(name for name, it in fields.items() if is_table and it["type"] in ("json", "mixed")),
         tuple(computed) if marker["--format"] == "hub" else (),

@@ -255,7 +255,7 @@ def test_a_manifest_cannot_have_anything_fetched_or_run(images, tmp_path):
         )
         for i, name in enumerate(names):
             copy = altered(images, tmp_path / f"name{i}", lambda m, name=name: m["model"].update(name=name))
-            with pytest.raises(ValueError, match="the codes were made with"):
+            with pytest.raises(ValueError, match="the dataset was made with"):
                 jaxenc.open_dataset(copy).tokenizer()
         for i, name in enumerate(names):
             copy = altered(

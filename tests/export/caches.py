@@ -79,3 +79,25 @@ def assert_holds(name, wanted):
     for key, array in wanted.items():
         assert (got[key].dtype, got[key].shape) == (array.dtype, array.shape), key
         np.testing.assert_allclose(got[key].astype(float), array.astype(float), atol=1e-5, err_msg=key)
+
+
+def first(array):
+    """The mean, with its channels first."""
+    return np.moveaxis(array[..., :2], -1, 0)
+
+
+def clip(frames=3, **more):
+    return {"image_moments": None, "video_moments": moments(frames, 4, 6), **more}
+
+
+I2V_ROLES = {"first_frame_moments": ("first_frame", "time", *STILL), "clip": ("feature", "time", "", "")}
+
+
+def listed():
+    """Each picture's metadata, with its dataset's and subset's settings."""
+    return [
+        json.loads(line) | {"resolution": each["resolution"]} | subset
+        for each in config()["datasets"]
+        for subset in each["subsets"]
+        for line in Path(subset["metadata_file"]).read_bytes().splitlines()
+    ]

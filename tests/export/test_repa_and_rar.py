@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import webdataset
+from caches import files
 from made_up import latent_rows, write_dataset
 from making import noise
 
@@ -19,18 +20,6 @@ from jaxenc.storage.store import Store
 
 SD = {"name": "sd-vae-ft-mse", "kind": "kl", "stride": 8, "scale": 0.18215, "shift": 0.0}
 MASKGIT = {"codebook_size": 1024, "stride": 16, "pixel_range": "unit"}
-
-
-@pytest.fixture
-def export(cli):
-    def run(format, *flags, output="x", exit=0):
-        return cli("export", "--input=in", f"--output={output}", f"--format={format}", *flags, exit=exit).err
-
-    return run
-
-
-def files(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
 
 def write_for_repa(model=None, pixels="image_pixels", labels=(0, 1, 2, 0, 6), channels=8):

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import webdataset
+from caches import files
 from made_up import latent_rows, write_bucketed, write_latents
 from making import ROOT, column
 from tensorflow_datasets.proto import tf_example_pb2
@@ -33,20 +34,6 @@ WAN = {
     "latents_mean": [1, 2, 3, 4],
     "latents_std": [2, 4, 1, 8],
 }
-
-
-@pytest.fixture
-def export(cli):
-    def run(format, *flags, input="in", output="x", exit=0):
-        return cli(
-            "export", f"--input={input}", f"--output={output}", f"--format={format}", *flags, exit=exit
-        ).err
-
-    return run
-
-
-def files(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
 
 def mean_and_std(moments):

@@ -92,6 +92,23 @@ def test_clips_read_back(cli, run, clips, format):  # noqa: F811
     assert got.manifest["fields"]["video_codes"]["axes"] == ["time", "height", "width"]
 
 
+@pytest.mark.parametrize("format", ["hdf5", "parquet"])
+def test_an_export_of_stills_and_clips_is_read_by_its_own_axes(cli, run, format):
+    wanted = [GRIDS[:2].tolist(), GRIDS[2:].tolist()]
+    write({"clips.jsonl": lines({"tokens": it, "video": "a.mp4"} for it in wanted)})
+    run("clips.jsonl", "tokens", "--frames=4", "--short_clips=keep", output="clips")
+    run(rar(GRIDS[:2]), "tokens", "--drop=label", output="stills")
+    cli("rewrite", "--input=clips", "--input=stills", "--output=both")
+    for output, field, flags in (("x", FIELDS[format], ()), ("y", "z", ["--rename=video_codes=z"])):
+        field = "video" if field == "indice" else field
+        cli("export", "--input=both", f"--output={output}", f"--format={format}", *flags)
+        other = {"unit": "signed", "signed": "unit"}[jaxenc.load_tokenizer("tiny").pixel_range]
+        assert "needs --pixel_range" in run(output, field, f"--pixel_range={other}", exit=2)
+        got = column(run(output, field, output=f"{output}-clips"), "video_codes")
+        assert [it.tolist() for it in got] == wanted
+    np.testing.assert_array_equal(column(run("y", "image_codes"), "image_codes"), GRIDS[:2])
+
+
 @pytest.mark.parametrize("format", ["hdf5", "webdataset"])
 def test_other_fields_come_along(cli, run, images, format):  # noqa: F811
     cli("export", f"--input={images}", "--output=export", f"--format={format}")
@@ -109,13 +126,16 @@ def test_moments_read_back(cli, run, moments, format):  # noqa: F811
     np.testing.assert_array_equal(np.reshape(got, (3, 2, 4, 4, 12)), column(wanted, "image_moments"))
 
 
-@pytest.mark.slow
-def test_edm2s_deviations_need_their_flag(cli, run, moments):  # noqa: F811
+def test_an_edm2_export_states_its_deviations_and_its_model(cli, run, moments):  # noqa: F811
     wanted = jaxenc.open_dataset(moments)
     flags = (f"--model={wanted.manifest['model']['name']}", "--resolution=8", "--input_format=folder")
     cli("export", f"--input={moments}", "--output=export", "--format=edm2")
-    assert "--moments_layout" in run("export", "npy", *flags, exit=2)
-    got = column(run("export", "npy", *flags, "--moments_layout=edm2"), "image_moments")
+    assert "needs --pixel_range=signed" in run("export", "npy", *flags, "--pixel_range=unit", exit=2)
+    shutil.copytree("export/00000", "bare")
+    assert "--moments_layout" in run("bare", "npy", *flags, exit=2)
+    got = column(run("export", "npy", *flags), "image_moments")
+    told = run("bare", "npy", *flags, "--moments_layout=edm2", output="told")
+    np.testing.assert_array_equal(column(told, "image_moments"), got)
     np.testing.assert_allclose(np.reshape(got, (3, 2, 4, 4, 12)), column(wanted, "image_moments"), atol=1e-5)
 
 

@@ -81,7 +81,7 @@ class Hdf5(Table):
                 if it.dtype.kind in "biuf" or h5py.check_string_dtype(it.dtype)
             }
             field = self.context.encoded_field or ""
-            columns = _columns(datasets, clips="video" if "video" in datasets else field)
+            columns = _columns(datasets, clips=_name_of_clips(datasets, field))
             if field not in columns:
                 raise RequestError(
                     f"--encoded_field must name the dataset of {self.input.name} that holds its codes; "
@@ -120,6 +120,12 @@ class Hdf5(Table):
                     row = dict(zip(columns, cells, strict=True))
                     faults = (f"{name} {it}" for name, it in row.items() if isinstance(it, ValueError))
                     yield next(faults, None) or row
+
+
+def _name_of_clips(datasets: dict[str, Any], field: str) -> str:
+    """Of the dataset that `start_index_list` cuts up. Only our own export states it."""
+    usual = "video" if "video" in datasets and datasets["video"].ndim > 1 else field
+    return str(datasets[_CLIPS_INDEX].attrs.get("of", usual)) if _CLIPS_INDEX in datasets else usual
 
 
 def _columns(datasets: dict[str, Any], clips: str) -> dict[str, _Column]:
