@@ -11,6 +11,7 @@ from jaxenc.models.cpu import attention, features, filters, winograd
 from jaxenc.models.cpu.blocks import Blocks, Extent
 from jaxenc.models.cpu.convolution import convolve, convolve_frames
 from jaxenc.models.cpu.filters import DirectFilter, Filter
+from jaxenc.models.families.ldm import autoencoder
 from jaxenc.models.families.ldm import cpu_network as network
 from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.families.ldm.quantizers import best_match
@@ -101,11 +102,13 @@ def deep():
     return seeded_model(DEEP, LARGE_MEANS)
 
 
-@pytest.mark.parametrize(("part", "shape"), [("encode", (1, 48, 80, 3)), ("decode", (1, 3, 5, 4))])
+@pytest.mark.parametrize(
+    ("part", "shape"), [("encode", (1, 48, 80, 3)), ("decoder", (1, 3, 5, DEEP.z_channels))]
+)
 @pytest.mark.slow
 def test_the_whole_network_agrees_with_the_native_one(deep, part, shape, monkeypatch):
     monkeypatch.setattr(filters, "_WIDE", 16 * 16)
-    x, prepare = normal(*shape), getattr(network, part + "r")
+    x, prepare = normal(*shape), network.encoder if part == "encode" else network.decoder
     want = jax.jit(lambda model, x: getattr(model, part)(x))(deep, x)
     exact, fast = (jax.jit(lambda f, x: f(x))(prepare(deep, bfloat16=b), x) for b in (False, True))
     assert relative_error(exact, want) < 2e-4
@@ -127,6 +130,15 @@ def test_a_tokenizer_on_this_path_agrees_with_diffusers(tmp_path, monkeypatch):
     moments = tokenizer.encode(want["images"])
     np.testing.assert_allclose(moments, want["moments"], rtol=0, atol=1e-3 * np.abs(want["moments"]).max())
     assert np.abs(tokenizer.decode(want["moments"]).astype(int) - want["decoded"]).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["open_magvit2", pytest.param("maskgit", marks=pytest.mark.slow)])
+def test_the_other_layouts_decode_on_this_path_as_their_originals(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(network, "pays_off", lambda architecture: True)
+    monkeypatch.setattr(autoencoder.Decoder, "__call__", None)
+    case = load_case(name)
+    decoded = load_tokenizer(publish(case, tmp_path)).decode(case.answers["codes"])
+    assert np.abs(decoded.astype(int) - case.answers["decoded"]).max() <= 1
 
 
 def test_the_search_finds_the_first_best_code_of_any_codebook():

@@ -61,10 +61,14 @@ class AdaptiveNorm(GroupNorm):
         self.beta = Conv(shape.z_channels, width, 1, rngs=rngs)
         self.groups = shape.norm_groups
 
+    def terms(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The scale and the bias, `[n, 1, 1, channels]`."""
+        spread = z.var(axis=(1, 2), keepdims=True, ddof=min(1, z.shape[1] * z.shape[2] - 1))
+        return self.gamma(jnp.sqrt(spread + EPSILON)), self.beta(z.mean(axis=(1, 2), keepdims=True))
+
     def adapted(self, x: jax.Array, z: jax.Array) -> jax.Array:
         mean, variance = self.statistics(x, lambda values: values.mean(axis=(1, 2)))
-        spread = z.var(axis=(1, 2), keepdims=True, ddof=min(1, z.shape[1] * z.shape[2] - 1))
-        scale, bias = self.gamma(jnp.sqrt(spread + EPSILON)), self.beta(z.mean(axis=(1, 2), keepdims=True))
+        scale, bias = self.terms(z)
         return (x - mean) * jax.lax.rsqrt(variance + EPSILON) * scale + bias
 
 

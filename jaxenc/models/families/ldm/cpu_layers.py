@@ -16,7 +16,7 @@ from jaxenc.models.cpu.attention import Affine, attend_to, dense
 from jaxenc.models.cpu.blocks import Blocks, Extent, blocks_in
 from jaxenc.models.cpu.convolution import Statistics, blank, convolve
 from jaxenc.models.cpu.filters import AverageFilter, DirectFilter, Filter, OneOf
-from jaxenc.models.families.ldm.autoencoder import EPSILON
+from jaxenc.models.families.ldm.autoencoder import EPSILON, AdaptiveNorm
 
 SEARCH_GROUP = 128
 _SHORTCUT_PIXELS = 1024
@@ -38,8 +38,8 @@ class Plane:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    scale: np.ndarray
-    bias: np.ndarray
+    scale: np.ndarray | jax.Array
+    bias: np.ndarray | jax.Array
     groups: int = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Statistics) -> tuple[jax.Array, jax.Array]:
@@ -79,6 +79,37 @@ class Plain:
         before = None if self.norm is None else self.norm.activation(x.statistics)
         blocks = Blocks.of(x.extent, f.algorithm, f.block_limits)
         return Plane(*convolve(x.data, f, blocks, into, before=before), extent)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shuffled:
+    """A convolution that gives each pixel's 2x2 successors as channels. The picture's size must be fixed."""
+
+    conv: Filter
+    buffers: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def __call__(self, x: Plane) -> Plane:
+        y, extent = Plain(self.conv)(x), x.extent.scaled(2, 1)
+        data = y.data.reshape(x.extent.height, x.extent.width, 2, 2, -1).swapaxes(1, 2)
+        data = jnp.pad(data.reshape(extent.capacity, -1), [(0, (self.buffers - 1) * extent.capacity), (0, 0)])
+        means, variances = (each.reshape(4, -1) for each in y.statistics)
+        return Plane(data, Statistics(means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)), extent)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adaptive:
+    norm: AdaptiveNorm
+    buffers: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def __call__(self, x: Plane, latents: jax.Array) -> Plane:
+        scale, bias = (each.ravel() for each in self.norm.terms(latents))
+        gain, offset = Norm(scale, bias, self.norm.groups)(x.statistics)
+        data = x.data[: x.extent.capacity] * gain[None] + offset[None]
+        data = jnp.pad(data, [(0, (self.buffers - 1) * x.extent.capacity), (0, 0)])
+        mean, variance = x.statistics
+        return Plane(data, Statistics(mean * gain + offset, variance * gain**2), x.extent)
 
 
 @jax.tree_util.register_dataclass

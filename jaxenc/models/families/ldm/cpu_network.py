@@ -15,15 +15,17 @@ from numpy.typing import ArrayLike
 
 from jaxenc.models.aligned import aligned, aligned_empty
 from jaxenc.models.cpu import winograd
-from jaxenc.models.cpu.attention import Affine, dense, fold, matrix_of, weights_of
+from jaxenc.models.cpu.attention import fold, matrix_of, weights_of
 from jaxenc.models.cpu.blocks import Extent
 from jaxenc.models.cpu.filters import AverageFilter, DirectFilter, Filter
 from jaxenc.models.families.ldm import cpu_layers as layers
 from jaxenc.models.families.ldm.architecture import Architecture
 from jaxenc.models.families.ldm.autoencoder import (
+    AdaptiveNorm,
     AttnBlock,
     Autoencoder,
     AveragePool,
+    DepthToSpace,
     Downsample,
     GroupNorm,
     Layer,
@@ -54,13 +56,12 @@ def encoder(model: Autoencoder, *, bfloat16: bool, sizes: tuple[Size, ...] = ())
 
 
 def decoder(model: Autoencoder, *, bfloat16: bool) -> Partial:
-    """`model.decode`, for a batch of one."""
+    """`model.decoder`, for a batch of one."""
     stride = model.architecture.stride
-    first = [] if model.post_quant_conv is None else [Partial(_project, matrix_of(model.post_quant_conv))]
     conv_in = Filter.of(*weights_of(model.decoder.conv_in), _algorithm(stride), bfloat16=False)
     conv_out = Filter.of(*weights_of(model.decoder.conv_out), winograd.TILE_4, bfloat16=False)
     body = _body(conv_in, model.decoder.layers(), stride, bfloat16)
-    return _chain(_run, [*first, *body, layers.Plain(conv_out, _norm(model.decoder.norm_out))])
+    return _chain(_run, [*body, layers.Plain(conv_out, _norm(model.decoder.norm_out))])
 
 
 def search(directions: ArrayLike, offsets: ArrayLike) -> Partial:
@@ -86,6 +87,12 @@ def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, b
         elif isinstance(head, AveragePool):
             stride *= 2
             prepared.append(layers.Plain(AverageFilter(np.zeros(head.width, np.float32))))
+        elif isinstance(head, AdaptiveNorm):
+            prepared.append(layers.Adaptive(jax.tree.map(np.asarray, head)))
+        elif isinstance(head, DepthToSpace):
+            conv = Filter.of(*weights_of(head.conv), _algorithm(stride), bfloat16=bfloat16)
+            prepared.append(layers.Shuffled(conv))
+            stride //= 2
         else:
             down = isinstance(head, Downsample)
             algorithm = winograd.halving(stride, bfloat16) if down else winograd.DOUBLING
@@ -96,7 +103,7 @@ def _body(first: Filter | DirectFilter, modules: Sequence[Layer], stride: int, b
 
 
 def _stretches(modules: Sequence[Layer]) -> list[list[Any]]:
-    """Each is one resampling, or the residual and attention blocks up to the next change of size or width."""
+    """Each is one resampling or norm, or the residual and attention blocks up to the next, or a new width."""
     stretches: list[list[Any]] = []
     for module in modules:
         keeps_width = isinstance(module, ResnetBlock) and module.nin_shortcut is None
@@ -160,10 +167,6 @@ def _chain(run: Callable[..., jax.Array], steps: list[Any]) -> Partial:
     return Partial(run, jax.tree.map(aligned, steps))
 
 
-def _project(affine: Affine, x: layers.Plane) -> layers.Plane:
-    return layers.Plane(dense(affine, x.data), None, x.extent)
-
-
 def _run(steps: list[Any], batch: jax.Array) -> jax.Array:
     _, height, width, channels = batch.shape
     x = _in_turn(steps, batch.reshape(height * width, channels), Extent.fixed(height, width))
@@ -175,5 +178,8 @@ def _run_flat(steps: list[Any], pixels: jax.Array, size: jax.Array, *, sizes: tu
     return x.extent.zero_padding(x.data)[None, None]
 
 
-def _in_turn(steps: list[Callable[[Any], Any]], pixels: jax.Array, extent: Extent) -> layers.Plane:
-    return functools.reduce(lambda x, step: step(x), steps, layers.Plane(pixels, None, extent))
+def _in_turn(steps: list[Any], given: jax.Array, extent: Extent) -> layers.Plane:
+    x = layers.Plane(given, None, extent)
+    for step in steps:
+        x = step(x, given[None, None]) if isinstance(step, layers.Adaptive) else step(x)
+    return x

@@ -43,14 +43,13 @@ def flat_encoder(model: Autoencoder, precision: Precision, platform: str, sizes:
 
 
 def decoder(model: Autoencoder, precision: Precision, platform: str) -> Partial:
-    # The tuned path has neither of the layers that only Open-MAGVIT2's decoder has.
-    is_tuned = _is_tuned(model, platform) and model.architecture.layout != "magvit2"
+    is_tuned = _is_tuned(model, platform)
     bfloat16 = uses_bfloat16(precision, platform, is_tuned=is_tuned)
-    modules: list[Any] = [Partial(type(model.quantize).decode, model.quantize)]
+    modules: list[Any] = [Partial(type(model.quantize).decode, model.quantize), model.post_quant_conv]
     if is_tuned:
         modules.append(cpu_network.decoder(model, bfloat16=bfloat16))
     else:
-        modules += [model.post_quant_conv, narrowed(model.decoder) if bfloat16 else model.decoder]
+        modules.append(narrowed(model.decoder) if bfloat16 else model.decoder)
     return with_arithmetic(Partial(_in_turn, modules), precision, platform)
 
 
