@@ -77,8 +77,11 @@ def field_warnings(fields: Fields, samples: list[Sample], layout: Layout) -> Ite
     seen = dict.fromkeys(name for sample in samples for name in FieldView(sample, None).sources)
     known = {"key", "input_ids", "source_shard", "image", "video", *layout.images, *layout.masks}
     known |= {"alpha", "first_frame", *layout.references, *layout.pixels}
-    known |= {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments", "pixels", "alpha")}
-    known.update(seen, fields.new_names.values(), *(s.columns.keys() | s.members.keys() for s in samples))
+    computed = {f"{name}_{suffix}" for name in known for suffix in ("codes", "moments", "pixels", "alpha")}
+    given = {*seen}.union(*(s.columns.keys() | s.members.keys() for s in samples))
+    for name in sorted({*fields.drop} & {*computed, "alpha", "input_ids", "source_shard"} - given):
+        yield f"--drop has no effect on {name}, which isn't of the input; `rewrite --drop` can remove it"
+    known.update(computed, given, fields.new_names.values())
     for name in (*fields.keep, *fields.drop, *fields.new_names, *fields.arrays):
         if name not in known:
             yield f"the first samples have no field {name!r}; {name_hint(name, known, seen)}"

@@ -33,6 +33,7 @@ def test_keep_drop_rename_and_json_keys(encode, pixels):
 def test_a_name_that_no_sample_has_is_a_warning(pixels):
     write(captioned([0]), "d")
     assert "no field 'captoin'" in pixels("d", "--keep=captoin")
+    assert "no effect on image_codes" in pixels("d", "--drop=image_codes", "--output=dropped")
 
 
 def test_clashing_names_lose_nothing(encode):
