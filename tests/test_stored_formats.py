@@ -8,7 +8,8 @@
 one in Display P3, one with a mask, and a clip.
 
 `format_3` holds format 2's job, finished and half done, and half of the job `joined.yaml`. `conditioning` has
-lists of captions with bfloat16 embeddings, a reference, a pixel field and alpha.
+lists of captions with bfloat16 embeddings, a reference, a pixel field and alpha. `imported` has `tokens.jsonl`'s
+codes, with the first of its two shards done.
 """
 
 import shutil
@@ -192,3 +193,12 @@ def test_format_3_opens_with_its_caption_lists_and_conditioning(cli, tmp_path):
         assert (record["style_codes"] == (9 + n, 9, 9)).all()
     batches = jaxenc.training_batches(dataset, 1, epochs=1)
     assert sorted(batch["style_codes"].shape for batch in batches) == [(1, 8, 24, 3), (1, 16, 16, 3)]
+
+
+def test_format_3_resumes_an_import(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format_3", tmp_path, dirs_exist_ok=True)
+    assert "to do: 1" in cli("encode", "--config=import.yaml", "--output=imported").err
+    dataset = jaxenc.open_dataset("imported")
+    found = [(record["label"], record["image_codes"].tolist()) for record in dataset]
+    assert found == [(n, [[n, 100 + n], [200 + n, 1023]]) for n in range(4)]
+    assert dataset.manifest["imported"]["field"] == "tokens"

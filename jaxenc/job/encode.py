@@ -67,8 +67,6 @@ class EncodeRequest(PictureRequest):
             identity |= encoder.identity
         for part in (encoding.geometry, encoding.clips, encoding.fields, encoding.decoding):
             identity |= dataclasses.asdict(part)
-        if not encoding.decoding.alpha_mask:  # So that a job which began before the flag existed resumes.
-            del identity["alpha_mask"]
         assert isinstance(encoders[0], PictureEncoder)
         if settings.encoding.clips.frames == encoders[0].frame_count(None):
             identity[GIVEN_FRAMES] = encoding.clips.frames

@@ -87,7 +87,7 @@ class Plan:
             "job": dataclasses.asdict(self.job),
             "model": self.described.get("model"),
             "described": {name: entry for name, entry in self.described.items() if name != "model"},
-            "layout": self.layout.to_json(),
+            "layout": dataclasses.asdict(self.layout),
             "classes": self.classes,
             "one_split": self.one_split,
             "buckets": self.buckets,

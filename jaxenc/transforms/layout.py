@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -84,11 +84,6 @@ class Layout:
     references: tuple[str, ...] = ()
     pixels: tuple[str, ...] = ()
     """The names in `--reference_fields` and `--pixel_fields`."""
-
-    def to_json(self) -> dict[str, Any]:
-        """A plan's id is a hash of it, so the members that few jobs use are left out of the others'."""
-        members = dataclasses.asdict(self)
-        return {name: it for name, it in members.items() if it or name not in ("references", "pixels")}
 
     @functools.cached_property
     def has_pairs(self) -> bool:
