@@ -3,6 +3,8 @@
 #
 #   jaxenc encode --config=configs/imagenet.yaml
 #
+# For `export --format=repa`, add --pixel_fields=image.
+#
 # The validation archive is flat, so its labels come from a table:
 #
 #   jaxenc encode --config=configs/imagenet.yaml --input=ILSVRC2012_img_val.tar --output=latents/imagenet_val --join=LOC_val_solution.csv --classes=LOC_synset_mapping.txt --shard_size=2000

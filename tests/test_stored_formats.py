@@ -8,8 +8,8 @@
 one in Display P3, one with a mask, and a clip.
 
 `format_3` holds format 2's job, finished and half done, and half of the job `joined.yaml`. `conditioning` has
-lists of captions with bfloat16 embeddings, a reference, a pixel field and alpha. `imported` has `tokens.jsonl`'s
-codes, with the first of its two shards done.
+lists of captions with bfloat16 embeddings, a reference, a pixel field and alpha. `imported` is half
+of the job `import.yaml`.
 """
 
 import shutil

@@ -118,6 +118,11 @@ def check(export: Export) -> Iterator[str]:
         f"For maxdiffusion's {trainer.name} trainer: set dataset_type=tfrecord, {length}"
         "cache_latents_text_encoder_outputs=True, and train_data_dir to this folder"
     )
+    if trainer.name == "Flux" and export.padding["length"] != _SCHNELL_LENGTH:
+        yield (
+            f"FLUX.1-schnell takes {_SCHNELL_LENGTH} tokens. To train that, encode with "
+            f"--text_length={_SCHNELL_LENGTH}"
+        )
     yield from _unusual_sizes(export, trainer, name, used[1])
     if export.settings.seed and trainer.name in ("SD", "Flux"):
         yield f"The {trainer.name} trainer's latents aren't sampled here, so --seed affects only --shuffle"

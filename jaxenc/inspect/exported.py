@@ -50,4 +50,9 @@ def export_at(url: str) -> Exported | None:
                 max(field["count"] for field in pictures),
                 caption_field(marker["fields"], {}),
             )
+        if isinstance(marker, dict):
+            raise RequestError(
+                f"{url} is an export in --format={marker.get('--format')}. Decode the dataset that it came "
+                "from, or first read it back with `jaxenc encode --encoded_field`"
+            )
     return None

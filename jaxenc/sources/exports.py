@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxenc import text
 from jaxenc.errors import RequestError
 from jaxenc.format.manifest import EXPORT_MARKER
@@ -37,6 +39,8 @@ def with_usual_names(text_encoding: str | None, sample: Sample) -> Iterator[Samp
     for name in _LABEL_NAMES if "label" not in columns and "cls" not in members else ():
         if name in columns:
             sample.columns = {"label" if it == columns[name] else it: v for it, v in sample.columns.items()}
+            if isinstance(label := sample.columns["label"], np.ndarray) and label.size == 1:
+                sample.columns["label"] = label.item()  # HDF5's may be `[rows, 1]`.
             break
         if f"{name}.cls" in members:
             members["cls"] = members.pop(f"{name}.cls")

@@ -25,6 +25,7 @@ from jaxenc.sources.trees import METADATA_FILES, files_under
 from jaxenc.sources.zip_file import ZipFile
 from jaxenc.storage import locations, streams
 from jaxenc.storage.store import Store
+from jaxenc.transforms.image.headers import NPY_START
 from jaxenc.wording import counted
 
 _LFS_POINTER_BYTES = 1024
@@ -231,6 +232,11 @@ def _sniff(url: str, given: str) -> str:
         return "jsonl" if head.lstrip().startswith(b"{") else "json"
     if ".array_record" in url:
         raise RequestError(f"{given} is one shard of a dataset; give its folder as --input")
+    if head.startswith(NPY_START):
+        raise RequestError(
+            f"{given} is one array. Give a folder with a .npy file for each sample, or a table with a row "
+            "for each, such as an HDF5 file"
+        )
     if head.startswith(b"PK"):
         if b"[Content_Types].xml" in head or url.lower().endswith((".xlsx", ".xlsm", ".ods", ".numbers")):
             raise RequestError(f"{given} is a spreadsheet workbook; save it as CSV")

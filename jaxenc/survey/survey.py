@@ -106,7 +106,7 @@ def _settle_layout(look: FirstLook, has_transform: bool) -> layout.Layout:
         where += " or the inputs after it"
     holds = members_seen(samples) if samples else input_specs.contents(inputs[0], reading.context())
     advice = "For a table, --image_fields or --path_template says where the pictures are"
-    advice += ". For codes that were made elsewhere, give --encoded_field"
+    advice += ". For codes that were made elsewhere, give `encode` their field as --encoded_field"
     if any(sample.problem == INNER_ARCHIVE for sample in samples):
         advice = "Only tars are opened inside a tar, and only one level deep, so unpack it first"
     raise RequestError(f"no picture or clip in {where}: it holds {holds}. {advice}")

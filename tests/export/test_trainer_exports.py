@@ -173,7 +173,7 @@ def test_maxdiffusion_is_told_fluxs_length_and_schnell_takes_only_256_tokens(exp
         Path("in/manifest.json").write_text(json.dumps(manifest))
         said = export("maxdiffusion", output=name, exit=exit)
         assert ("--text_length=256" if exit else f"max_sequence_length={length},") in said
-        assert os.path.exists(name) != bool(exit)
+        assert os.path.exists(name) != bool(exit) and ("--text_length=256" in said) == (length != 256)
 
 
 @pytest.mark.parametrize("frames", [3, 0])

@@ -173,6 +173,11 @@ def _llamagen(name):
     write({f"imagenet32_labels/{n}.npy": npy(np.array([n])) for n in range(6)}, name)
 
 
+def _hdf5(name):
+    with h5py.File(name, "w") as file:
+        file["indice"], file["cls_id"] = GRIDS, np.arange(6)[:, None]
+
+
 def _csv(name):
     write({name: "Label;codes\n" + "".join(f"{n};{it.ravel().tolist()}\n" for n, it in enumerate(GRIDS))})
 
@@ -183,6 +188,7 @@ def _csv(name):
         ("t.parquet", "encoding", _table),
         ("t.arrow", "encoding", _table),
         ("t.csv", "codes", _csv),
+        ("t.h5", "indice", _hdf5),
         ("t.tar", "indices", lambda name: write({name: tar_bytes(_files("indices.npy"))})),
         ("bare", "npy", lambda name: write(_files("npy") | {"0.png": png(0)}, name)),
         ("named", "indices", lambda name: write(_files("indices.npy"), name)),
@@ -193,7 +199,7 @@ def test_what_other_tools_wrote(run, name, field, make):
     make(name)
     got = run(name, field)
     np.testing.assert_array_equal(column(got, "image_codes"), GRIDS.astype(np.uint16), strict=True)
-    assert column(got, "label") == list(range(6))
+    assert column(got, "label") == list(range(6)) and got.manifest["fields"]["label"]["type"] == "int"
 
 
 def test_rows_in_memory(tmp_path):
@@ -269,8 +275,14 @@ def test_a_wrong_request_is_refused(run, tmp_path, flags, words):
     assert not (tmp_path / "out").exists()
 
 
+def test_one_array_of_all_samples_is_refused(run):
+    write({"all.npy": npy(GRIDS)})
+    assert "a .npy file for each sample" in run("all.npy", "npy", exit=2)
+
+
 def test_an_export_says_when_the_flags_are_wrong(cli, run, labelled):
     cli("export", f"--input={labelled}", "--output=export", "--format=parquet")
+    assert "--encoded_field" in cli("decode", "--input=export", "--grid=a.png", exit=2).err
     assert "--resolution=32x32" in run("export", "encoding", "--resolution=16x64", exit=2)
     other = {"unit": "signed", "signed": "unit"}[jaxenc.load_tokenizer("tiny").pixel_range]
     assert "needs --pixel_range" in run("export", "encoding", f"--pixel_range={other}", exit=2)
