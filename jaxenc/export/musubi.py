@@ -26,6 +26,7 @@ is_whole = cache_folder.is_whole
 _BUCKET_STEP = 16
 _FIRST_FRAME, _CLIP_FEATURES = "first_frame_moments", "clip"
 _FRAMES_PER_LATENT = 4
+_WAN_TOKENS = 512
 
 
 class _Trainer(NamedTuple):
@@ -117,12 +118,23 @@ def check(export: Export) -> Iterator[str]:
     step = math.lcm(_BUCKET_STEP, 2 * export.model["stride"])
     cache_checks.require_multiples(export, _script(trainer), found, step)
     used = [*found.targets, *found.controls, *_text_fields(export, trainer)]
-    used += _image_to_video_fields(export) if trainer.suffix == "wan" else ()
+    if trainer.suffix == "wan":
+        _require_wans_length(export)
+        used += _image_to_video_fields(export)
     cache_folder.require_usable_path(export, "musubi-tuner")
     unused = [
         name for name in export.arrays if name not in used and export.fields[name].get("role") != "geometry"
     ]
     yield from checks.left_out(unused, "musubi")
+
+
+def _require_wans_length(export: Export) -> None:
+    """The trainer would stop at the first longer caption, in the middle of an epoch."""
+    if (longest := export.fields[export.embedding or ""]["largest"][-2]) > _WAN_TOKENS:
+        raise RequestError(
+            f"Wan takes up to {_WAN_TOKENS} tokens, and the dataset has a caption of {longest:,}; "
+            "encode without --text_length"
+        )
 
 
 def _image_to_video_fields(export: Export) -> list[str]:
@@ -259,9 +271,7 @@ def _flags(export: Export, trainer: _Trainer) -> tuple[list[str], str]:
     if trainer.suffix != "wan":
         return list(trainer.flags), ""
     if _FIRST_FRAME not in export.fields:
-        name = export.manifest["text_model"]["name"]
-        task = next((f"t2v-{size}" for size in ("1.3B", "A14B") if size in name), "t2v-14B")
-        return [f"--task={task}"], "The files suit the tasks t2v-1.3B, t2v-14B and t2v-A14B alike. "
+        return [], "Add your model's --task: the files suit t2v-1.3B, t2v-14B and t2v-A14B alike. "
     if _CLIP_FEATURES in export.specs:
         return ["--task=i2v-14B"], "The files suit Wan 2.2's task i2v-A14B too. "
     return ["--task=i2v-A14B"], "That is Wan 2.2. Wan 2.1's i2v-14B needs CLIP's features, which these lack. "

@@ -129,6 +129,7 @@ SECOND = {"other_moments": moments(4, 6)}
             "CLIP",
         ),
         ("musubi", "Wan", WAN, [clip(first_frame_moments=moments(3, 4, 6)), {}], None, "clips alone"),
+        ("musubi", "Wan", WAN, [{}, {"caption_embedding": text(513, 5)}], None, "without --text_length"),
         ("musubi", "Qwen-Image", WAN, [clip()], None, "stills alone"),
         ("musubi", "Qwen-Image", WAN, [SECOND], None, "--image_fields"),
         ("musubi", "Z-Image", SD3, [], None, "--model=flux1-vae"),

@@ -123,7 +123,8 @@ def test_flux2s_references_keep_the_flags_order_and_close_up(export):
 
 def test_wans_stills_and_clips_are_datasets_of_their_own(export):
     rows = dataset("Wan", WAN, {}, clip(3), clip(2))
-    assert "--task=t2v-14B" in printed_flags(export("musubi"))
+    said = export("musubi")
+    assert "your model's --task" in said and len(printed_flags(said)) == 1
     for name, frames in (("a-000001_00000-009", 3), ("a-000002_00000-005", 2)):
         wanted = {f"latents_{frames}x4x6_float32": wan_latents(rows[4 - frames]["video_moments"])}
         assert_holds(f"{name}_0048x0032_wan.safetensors", wanted)
