@@ -24,6 +24,7 @@ from caches import (
     listed,
     moments,
     printed_flags,
+    text,
 )
 from making import npy, tar_bytes, write
 from model_files import load_case, publish
