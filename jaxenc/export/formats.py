@@ -103,7 +103,7 @@ class ExportSettings:
     )
 
     text_model: str | None = option(
-        None, "For sd-scripts: the pipeline whose tokenizers give the masks, if the dataset's own has moved."
+        None, "For sd-scripts: the dataset's text pipeline, if it has moved. Its weights aren't read."
     )
 
     def __post_init__(self) -> None:

@@ -102,11 +102,7 @@ def check(export: Export) -> Iterator[str]:
             "SDXL is conditioned on each picture's original_size, which the dataset lacks; "
             "encode with --buckets=auto or --record_geometry"
         )
-    if (
-        trainer.suffix == "sdxl"
-        and trainer.text
-        and len(export.manifest["text_model"].get("widths", ())) == 1
-    ):
+    if trainer.suffix == "sdxl" and trainer.text and len(sd_scripts_text.widths(export)) == 1:
         raise RequestError(
             "sd-scripts needs both CLIPs' states; give SDXL's base as --text_model, not its refiner"
         )
@@ -119,8 +115,8 @@ def check(export: Export) -> Iterator[str]:
         _require_captions(export, trainer)
     if trainer.text and trainer.has_t5:
         sd_scripts_text.t5_length(export)  # Refuses here if the tokenizers aren't at hand.
-    elif export.settings.text_model:
-        yield "warning: --text_model has no effect, since these files hold no attention masks"
+    if export.settings.text_model and not trainer.text:
+        yield "warning: --text_model has no effect, since these files hold no text"
     cache_folder.require_usable_path(export, "sd-scripts")
     if trainer.suffix == "sdxl" and np.any(np.array(cache_checks.sizes(export, found)) % _SDXL_STEP):
         yield (

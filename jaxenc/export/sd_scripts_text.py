@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from jaxenc.models.text.model import ConfiguredComponent
 
 Arrays = dict[str, np.ndarray]
-_CLIP_L_WIDTH = 768
 
 
 class _Masks(NamedTuple):
@@ -25,8 +24,7 @@ class _Masks(NamedTuple):
 
 def sdxl(export: Export, row: Row) -> Arrays:
     embedding, pooled = _outputs(export, row)
-    widths = export.manifest["text_model"].get("widths", [_CLIP_L_WIDTH])  # Format 2 states none.
-    first, second = np.split(embedding, widths[:1], axis=-1)
+    first, second = np.split(embedding, widths(export)[:1], axis=-1)
     return {"hidden_state1": first, "hidden_state2": second, "pool2": pooled}
 
 
@@ -34,7 +32,7 @@ def sd3(export: Export, row: Row) -> Arrays:
     (embedding, pooled), masks = _outputs(export, row), _masks(export, row)
     clips, t5 = np.split(embedding, [-len(masks.t5)])
     return {
-        "lg_out": clips[:, : sum(each.architecture.width for each in _encoders(export)[:2])],
+        "lg_out": clips[:, : sum(widths(export)[:2])],
         "lg_pooled": pooled,
         "t5_out": t5,
         "clip_l_attn_mask": masks.clips[0],
@@ -75,6 +73,12 @@ def _masks(export: Export, row: Row) -> _Masks:
     return _Masks(clips, t5)
 
 
+def widths(export: Export) -> list[int]:
+    """Of the pipeline's encoders, in its order. A manifest of format 2 states none."""
+    stated = export.manifest["text_model"].get("widths")
+    return list(stated or (each.architecture.width for each in _encoders(export)))
+
+
 def t5_length(export: Export) -> int:
     """SD3's embedding starts with its CLIPs' states, and FLUX.1's holds none of them."""
     clip = _encoders(export)[0]
@@ -98,6 +102,6 @@ def _encoders(export: Export) -> list["ConfiguredComponent"]:
         return describe_model(found, TextSettings(text_model=name)).components
     except RequestError as error:
         raise RequestError(
-            f"sd-scripts' attention masks need the tokenizers of {made['pipeline']}, from a pipeline that "
-            f"--text_model may name; no weights are read. But {error}"
+            f"sd-scripts' files need the tokenizers and configs of {made['pipeline']}, though no weights. "
+            f"Give that pipeline as --text_model: {error}"
         ) from None

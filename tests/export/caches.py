@@ -39,7 +39,7 @@ def dataset(pipeline, model, *rows, roles=None, folder="in", length=6, text_mode
         usual |= {"caption_embedding": text(length, 5), "caption_pooled": text(3)}
         fields = {"caption_embedding": {"length": length, "pads_with_zeros": False, "needs_mask": False}}
         entries["text_model"] = {"name": os.path.abspath("text"), "pipeline": pipeline, "fields": fields}
-        entries["text_model"] |= text_model or {}
+        entries["text_model"] |= {"widths": [2, 3]} | (text_model or {})
     rows = [{name: it for name, it in (usual | row).items() if it is not None} for row in rows or [{}]]
     present = {name: role for name, role in known.items() if any(name in row for row in rows)}
     write_dataset(folder, rows, 4, present, model={"kind": "kl", "stride": 8} | model, **entries)

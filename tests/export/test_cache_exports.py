@@ -177,6 +177,9 @@ def test_a_list_of_embedded_captions_must_have_one(export, format):
     as_lists(1)
     export(format)
     got = cached("*_te*")
-    assert (
-        got.get("hidden_state1", got.get("varlen_llm_embed_float16")).shape == row["caption_embedding"].shape
+    states = (
+        got["varlen_llm_embed_float16"]
+        if format == "musubi"
+        else np.hstack([got[f"hidden_state{n}"] for n in (1, 2)])
     )
+    np.testing.assert_array_equal(states, row["caption_embedding"])

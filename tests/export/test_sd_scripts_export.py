@@ -13,6 +13,7 @@ from caches import (
     STILL,
     amend,
     assert_holds,
+    cached,
     config,
     dataset,
     first,
@@ -53,6 +54,15 @@ def test_sdxl_has_raw_latents_their_mirror_alpha_and_each_encoders_states(export
     assert {"--cache_latents_to_disk", "--cache_text_encoder_outputs_to_disk"} < set(printed_flags(said))
 
 
+def test_sdxls_widths_come_from_its_pipeline_where_a_manifest_of_format_2_has_none(export):
+    dataset("SDXL", SDXL, {"caption_embedding": text(6, 20)}, text_model={"widths": None})
+    write_case("sdxl_refiner", "refiner")
+    assert "not its refiner" in export("sd-scripts", "--text_model=refiner", exit=2)
+    write_case("sdxl", "text")
+    export("sd-scripts")
+    assert [cached("*_te_outputs.npz")[f"hidden_state{n}"].shape for n in (1, 2)] == [(6, 8), (6, 12)]
+
+
 def test_flux1_has_scaled_latents_and_the_tokenizers_mask(export):
     (row,) = dataset("FLUX.1", FLUX1, {"original_size": None})
     assert "--text_model" in export("sd-scripts", exit=2) and not os.path.exists("x")
@@ -76,7 +86,7 @@ def test_flux1_has_scaled_latents_and_the_tokenizers_mask(export):
 def test_sd3_has_raw_latents_and_clips_states_apart_from_t5s(export, case):
     has_t5 = case == "sd3"
     embedding = text(81 if has_t5 else 77, 24, dtype=np.float32)
-    (row,) = dataset("SD3", SD3, {"caption_embedding": embedding}, length=81)
+    (row,) = dataset("SD3", SD3, {"caption_embedding": embedding}, length=81, text_model={"widths": None})
     write_case(case, "text")
     assert "--t5xxl_max_token_length=4" in printed_flags(export("sd-scripts"))
     assert_holds("a-000000_0048x0032_sd3.npz", sized(latent_file(first(row["image_moments"]))))
