@@ -76,7 +76,7 @@ def publish(case: Case, folder: Path) -> Path:
     elif case.config["model"].get("class_path") == "MaskGIT":
         write(folder / "maskgit-vqgan.bin", case.weights)
     elif "class_path" in case.config["model"]:
-        write(folder / "config.yaml", case.config)
+        write(folder / "config.yaml", with_arguments(case.config, use_ema=True))
         write(folder / "model.ckpt", {"state_dict": with_moving_average(case.weights)})
     elif case.config["model"]["target"] == "llamagen":
         write(folder / "vq.pt", {"model": llamagen_names(case.weights)})
@@ -84,6 +84,10 @@ def publish(case: Case, folder: Path) -> Path:
         write(folder / "config.yaml", case.config)
         write(folder / "model.ckpt", {"state_dict": case.weights | {"loss.logvar": np.zeros((), "f4")}})
     return folder
+
+
+def with_arguments(config: dict, **arguments) -> dict:
+    return {"model": config["model"] | {"init_args": config["model"]["init_args"] | arguments}}
 
 
 def with_moving_average(weights: dict) -> dict:

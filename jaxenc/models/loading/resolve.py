@@ -43,7 +43,7 @@ def resolve(model: str | os.PathLike[str], config: str | os.PathLike[str] | None
     stated = None
     if config is not None:
         files, path = downloads.url_files(str(config)) if "://" in str(config) else _local(config)
-        if (stated := read_first_config(files, [path])) is None:
+        if (stated := read_first_config(files, [[path]])) is None:
             raise RequestError(
                 f"{files.label(path)}: this describes no autoencoder. Give taming's or LDM's YAML, or the"
                 " config.json of diffusers, vqgan-jax or jaxenc."

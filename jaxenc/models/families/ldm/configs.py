@@ -42,6 +42,8 @@ _LIGHTNING_QUANTIZERS = {
 }
 AVERAGED_QUANTIZERS = ("ibq", "lfq")
 """Their publisher encodes with the moving average of the weights."""
+_AVERAGES_BY_DEFAULT = "lfqgan_pretrain.VQModel"
+"""The other classes do so only if their config says `use_ema`."""
 _CLASS_KEYS = ("target", "class_path", "_target_")
 _TAMING_SETTINGS = {
     # Read below, or shown by the weights.
@@ -83,7 +85,8 @@ def _lightning(node: Any) -> ModelConfig | None:
     if "first_stage_config" in params:
         config = _lightning(params["first_stage_config"])
         return config and _as_first_stage(config, params)
-    quantizer = _quantizer_of(node)
+    class_name = next(filter(None, map(node.get, _CLASS_KEYS)), "")
+    quantizer = _quantizer_of(class_name)
     if "ddconfig" not in params:
         return _lightning(node.get("model"))
     if quantizer.get("quantizer") in AVERAGED_QUANTIZERS:
@@ -91,7 +94,7 @@ def _lightning(node: Any) -> ModelConfig | None:
         config = _taming(params["ddconfig"], kept)
         config = dataclasses.replace(
             config,
-            details={"use_ema": params.get("use_ema", True)},
+            details={"use_ema": params.get("use_ema", class_name.endswith(_AVERAGES_BY_DEFAULT))},
             # Nothing reads Open-MAGVIT2's, which is 128 for the models of 256 px too.
             resolution=config.resolution if quantizer["quantizer"] == "ibq" else None,
         )
@@ -100,9 +103,9 @@ def _lightning(node: Any) -> ModelConfig | None:
     return dataclasses.replace(config, architecture={**config.architecture, **quantizer})
 
 
-def _quantizer_of(node: dict[str, Any]) -> dict[str, str]:
-    """The architecture's field, if the node names a class."""
-    if not (name := next(filter(None, map(node.get, _CLASS_KEYS)), None)):
+def _quantizer_of(name: str) -> dict[str, str]:
+    """The architecture's field, if a class is named."""
+    if not name:
         return {}
     for pattern, quantizer in _LIGHTNING_QUANTIZERS.items():
         if re.fullmatch(rf"(.*\.)?{pattern}", name):

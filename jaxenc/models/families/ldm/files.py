@@ -31,6 +31,8 @@ _WHOLE_CHECKPOINTS = (
 )
 _OTHER_LATENTS = re.compile(r"(^|\.)edm_mean$")
 """Playground 2.5 is SDXL but for its normalisation."""
+_BESIDE_IBQ = re.compile(r"model_ema\.quantizeembeddingweight$|transformer\.class_emb\.")
+"""The average of its codebook, or its transformer's classes."""
 
 
 def read_checkpoint(file: WeightsFile, stated: ModelConfig) -> Checkpoint:
@@ -122,10 +124,10 @@ def _with_denoiser(config: ModelConfig, stored: LazyWeights, channels: int) -> M
 
 
 def _ambiguity(stored: LazyWeights, stated: ModelConfig, shape: Architecture, naming: Naming) -> str | None:
-    # IBQ has taming's names. Its files hold an average of the codebook, and its models have 4 blocks a level.
-    has_average = any(name.endswith("model_ema.quantizeembeddingweight") for name in stored)
+    # IBQ has taming's names. Its published models have 4 blocks a level.
+    is_like_ibq = shape.res_blocks == 4 or any(map(_BESIDE_IBQ.search, stored))
     is_like_taming = (naming.style, shape.quantizer) == ("taming", "vq")
-    if is_like_taming and (has_average or shape.res_blocks == 4) and "quantizer" not in stated.architecture:
+    if is_like_taming and is_like_ibq and "quantizer" not in stated.architecture:
         return (
             "its weights could be IBQ's or taming's, which give other codes, and no config says which. "
             "For IBQ such a file is `{jaxenc_model: 1, architecture: {quantizer: ibq}}`; taming's has `vq`"

@@ -57,23 +57,23 @@ def find_weights(files: Files, folder: str) -> str:
     return posixpath.join(folder, min(here, key=lambda name: SUFFIXES.index(Path(name).suffix.lower())))
 
 
-def config_candidates(files: Files, weights: str) -> list[str]:
-    """The files that may be the config of `weights`, likeliest first."""
+def config_candidates(files: Files, weights: str) -> list[list[str]]:
+    """The files that may be the config of `weights`, likeliest first. Those of a group are equally likely."""
     folder, name = posixpath.split(weights)
     entries, stem = files.entries(folder), Path(name).stem
+    is_shared = bool(fnmatch.filter(entries, "diffusion_pytorch_model*"))
+    if is_shared and any(fnmatch.fnmatch(name, pattern) for pattern in _BESIDE_A_DENOISER):
+        entries = [entry for entry in entries if Path(entry).stem == stem]
     patterns = [
         f"{base}.{suffix}" for base in (stem, "config", "model") for suffix in ("json", "yaml", "yml")
     ]
-    found = [name for name in patterns if name in entries]
+    found = [[name] for name in patterns if name in entries]
     if sum(name.lower().endswith(SUFFIXES) for name in entries) == 1:  # Else they may be another model's.
-        found += fnmatch.filter(entries, "[!.]*.y*ml")
-    is_shared = bool(fnmatch.filter(entries, "diffusion_pytorch_model*"))
-    if is_shared and any(fnmatch.fnmatch(name, pattern) for pattern in _BESIDE_A_DENOISER):
-        found = [config for config in found if Path(config).stem == stem]
-    paths = [posixpath.join(folder, name) for name in found]
+        found.append(fnmatch.filter(entries, "[!.]*.y*ml"))
+    groups = [[posixpath.join(folder, name) for name in names] for names in found]
     if f"{posixpath.basename(folder)}/" in _RUN_FOLDERS:
         # taming writes a config, named by its date, each time that a run starts or resumes.
         configs = posixpath.join(posixpath.dirname(folder), "configs")
         newest_first = sorted(fnmatch.filter(files.entries(configs), "[!.]*.y*ml"), reverse=True)
-        paths += [posixpath.join(configs, name) for name in newest_first]
-    return list(dict.fromkeys(paths))
+        groups += [[posixpath.join(configs, name)] for name in newest_first]
+    return groups

@@ -9,7 +9,8 @@ from jaxenc.models.loading.files import first_few
 
 # What training leaves beside the model. Anything else must be a weight that we use.
 _TRAINING_STATE = re.compile(
-    r"(loss|loss_fn|lpips|perceptual_loss|discriminator|(model_)?ema(_model)?|optimizer)\..*"
+    r"(loss|loss_fn|perceptual_loss|discriminator|(model_)?ema(_model)?|optimizer)\..*"
+    r"|(lpips(_vgg|_alex)?|inception_model)\..*"
     r"|colorize|global_step|epoch"
     r"|quantize\.(codebook_used|embedding\.(cluster_size|embed_avg))"
 )

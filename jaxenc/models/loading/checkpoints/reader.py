@@ -43,19 +43,29 @@ def read_checkpoint(files: Files, path: str, config: ModelConfig | None = None) 
         return family.read_checkpoint(file, config or ModelConfig())
 
 
-def read_first_config(files: Files, paths: list[str]) -> ModelConfig | None:
-    """The first of `paths` that describes an autoencoder."""
-    for path in paths:
-        local, label = files.fetch(path), files.label(path)
-        with errors_naming(label):
-            try:
-                if config := _interpret(configs.read_settings(local)):
-                    return dataclasses.replace(config, label=label)
-            except RequestError:
-                raise
-            except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-                raise RequestError(f"a setting has the wrong type ({describe(error)}).") from error
+def read_first_config(files: Files, groups: list[list[str]]) -> ModelConfig | None:
+    """From the first group of paths in which any describes an autoencoder. Those that do must agree."""
+    for paths in groups:
+        if found := [config for path in paths if (config := _read_config(files, path))]:
+            if other := next((config for config in found if config != found[0]), None):
+                raise RequestError(
+                    f"{found[0].label} and {other.label} both lie beside the weights, and describe different"
+                    " models. Pass the right one as --model_config (`config=` in Python)."
+                )
+            return found[0]
     return None
+
+
+def _read_config(files: Files, path: str) -> ModelConfig | None:
+    local, label = files.fetch(path), files.label(path)
+    with errors_naming(label):
+        try:
+            config = _interpret(configs.read_settings(local))
+        except RequestError:
+            raise
+        except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+            raise RequestError(f"a setting has the wrong type ({describe(error)}).") from error
+    return config and dataclasses.replace(config, label=label)
 
 
 def _interpret(settings: dict[str, Any]) -> ModelConfig | None:
