@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxenc.dataset.fields import job_settings
 from jaxenc.errors import RequestError
+from jaxenc.export import checks
 from jaxenc.export.export import Export
 from jaxenc.format.normalization import Normalization
 from jaxenc.format.specs import TIME
@@ -163,6 +164,11 @@ def text_fields(export: Export, trainer: str, *, is_pooled: bool, layer: int | N
             "encode without --text_layer"
         )
     return [name for name in names if name]
+
+
+def left_out(export: Export, used: list[str], format: str) -> Iterator[str]:
+    unused = (name for name in export.arrays if name not in used)
+    return checks.left_out([name for name in unused if export.fields[name].get("role") != "geometry"], format)
 
 
 def only_caption(export: Export, array: np.ndarray) -> np.ndarray:

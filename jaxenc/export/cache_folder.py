@@ -86,7 +86,7 @@ def write(export: Export, rows: Rows, path: str, cache: Callable[[Row], Cached])
 
 def _repeated_folder(input: str, key: str) -> tuple[int, str]:
     """The number and the name of the nearest folder like `10_name`. A key omits its input's own name."""
-    folder = posixpath.dirname(input) if kind_of(input) else input
+    folder = "" if kind_of(input) else posixpath.basename(input)
     found = filter(None, map(_REPEATED.fullmatch, reversed(f"{folder}/{key}".split("/")[:-1])))
     return next(((int(match[1]), match[2]) for match in found), (1, ""))
 
@@ -126,8 +126,9 @@ def subsets(export: Export, files: list[str]) -> dict[str, dict[str, Any]]:
 
 def write_config(export: Export, config: dict[str, Any], found: dict[str, dict[str, Any]]) -> Iterator[str]:
     """A user edits it, so a rerun replaces it only if the folder has moved."""
-    opened_path = tomli_w.dumps({"path": absolute(export) + os.sep}).partition("=")[2].strip()[:-1]
-    if opened_path.encode() not in (export.store.read(CONFIG) or b""):
+    quoted = (tomli_w.dumps({"path": absolute(export, name)}).partition("=")[2].strip() for name in found)
+    earlier = export.store.read(CONFIG) or b""
+    if not any(path.encode() in earlier for path in quoted):
         export.store.write(CONFIG, tomli_w.dumps(config).encode())
     rows: collections.Counter[int] = collections.Counter()
     for subset in found.values():

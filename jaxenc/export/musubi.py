@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxenc.errors import RequestError
-from jaxenc.export import cache_checks, cache_folder, checks
+from jaxenc.export import cache_checks, cache_folder
 from jaxenc.export.cache_checks import FLUX1, FLUX2, QWEN_IMAGE, WAN, Autoencoder, Pictures
 from jaxenc.export.cache_folder import Cached, Row
 from jaxenc.export.export import Export
@@ -122,10 +122,7 @@ def check(export: Export) -> Iterator[str]:
         _require_wans_length(export)
         used += _image_to_video_fields(export)
     cache_folder.require_usable_path(export, "musubi-tuner")
-    unused = [
-        name for name in export.arrays if name not in used and export.fields[name].get("role") != "geometry"
-    ]
-    yield from checks.left_out(unused, "musubi")
+    yield from cache_checks.left_out(export, used, "musubi")
 
 
 def _require_wans_length(export: Export) -> None:

@@ -43,7 +43,7 @@ class RowReader:
             n: f | {"dtype": "float32"} for n, f in fields.items() if f.get("dtype") == "bfloat16"
         }
         manifest = files.manifest | {"fields": fields}
-        self.manifest = self._one_view_manifest(manifest) if per_view else manifest
+        self.manifest: dict[str, Any] = self._one_view_manifest(manifest) if per_view else manifest
         """As if the rows were a dataset's records."""
 
     def read(self, rows: range) -> Rows:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxenc.errors import RequestError
-from jaxenc.export import cache_checks, cache_folder, checks, sd_scripts_text
+from jaxenc.export import cache_checks, cache_folder, sd_scripts_text
 from jaxenc.export.cache_checks import FLUX1, SD, SD3, SDXL, STRIDE, Autoencoder
 from jaxenc.export.cache_folder import Cached, Row
 from jaxenc.export.export import Export, json_text
@@ -123,10 +123,7 @@ def check(export: Export) -> Iterator[str]:
             f"sd-scripts' SDXL network stops at a side that is no multiple of {_SDXL_STEP}, as some of these "
             "are. For that network, encode with --buckets=auto"
         )
-    unused = [
-        name for name in export.arrays if name not in used and export.fields[name].get("role") != "geometry"
-    ]
-    yield from checks.left_out(unused, "sd-scripts")
+    yield from cache_checks.left_out(export, used, "sd-scripts")
 
 
 def _require_captions(export: Export, trainer: _Trainer) -> None:

@@ -19,6 +19,7 @@ from jaxenc.pipeline.item import Item, OpenUnit
 from jaxenc.pipeline.run import Work
 from jaxenc.progress import Log
 from jaxenc.sources.exports import Exported, exported
+from jaxenc.sources.formats import kind_of
 from jaxenc.sources.sample import Sample
 from jaxenc.sources.tables.hdf5 import Hdf5Reading
 from jaxenc.storage import failures
@@ -89,7 +90,8 @@ class ImportRequest(EncodeRequest):
             raise RequestError(
                 f"--where: {found.layout.measured[0]} needs a picture, and there are only codes"
             )
-        if export := exported(self.inputs, self._field):
+        is_whole = not all(map(kind_of, self.settings.reading.input))
+        if export := exported(self.inputs, self._field, is_whole=is_whole):
             self._require_fit(export)
         views = list(geometry.view_shape or ([export.views] if export and export.views else []))
         described = {"model": self.model | {"view_shape": views}, "imported": self._imported(found, export)}

@@ -17,9 +17,11 @@ from jaxenc.sources.formats import FORMATS
 from jaxenc.sources.sample import Sample
 from jaxenc.storage import locations
 from jaxenc.storage.store import Store
+from jaxenc.wording import counted
 
 _LABEL_NAMES = ("cls_id", "class_id")
 _INNER_FOLDER = re.compile(r"data|vae-sd|imagenet\d+_\w+")
+_PART = re.compile(r"(part|train)-\d+[.-]")
 _TABLES = ("parquet", "hub", "hdf5")
 _COMPUTED_ROLES = ("codes", "embedding", "first_frame", "rgb", "alpha")
 _MAIN_NAMES = ("video_codes", "image_codes")
@@ -70,11 +72,14 @@ class Exported:
     """The other fields that a job made, where they keep their names. Read back, they would be bare lists."""
 
 
-def exported(inputs: Sequence[Input], field: str) -> Exported | None:
-    """None unless the inputs lie in exports' folders. Raises RequestError if those disagree."""
+def exported(inputs: Sequence[Input], field: str, *, is_whole: bool) -> Exported | None:
+    """None unless the inputs lie in exports' folders. Raises RequestError if those disagree.
+
+    `is_whole` says that the user gave folders, and didn't choose among their files.
+    """
     files = (it for it in inputs if it.url and locations.scheme(it.url) not in ("pipe", "http"))
     folders = {posixpath.dirname(it.url) if FORMATS[it.format].extensions else it.url for it in files}
-    found = {_of_folder(folder, field): folder for folder in sorted(folders)}
+    found = {_of_folder(folder, field, is_whole): folder for folder in sorted(folders)}
     if len(found) > 1:
         first, second, *_ = found.values()
         raise RequestError(
@@ -84,15 +89,27 @@ def exported(inputs: Sequence[Input], field: str) -> Exported | None:
     return next(iter(found), None)
 
 
-def _of_folder(folder: str, field: str) -> Exported | None:
+def _of_folder(folder: str, field: str, is_whole: bool) -> Exported | None:
     parent, name = posixpath.split(folder)
     for store in map(Store, [folder, parent] if _INNER_FOLDER.fullmatch(name) else [folder]):
         if (marker := store.read_json(EXPORT_MARKER)) is not None:
             try:
-                return _described(marker, field)
+                missing, described = _missing_parts(store, marker), _described(marker, field)
             except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
                 raise RequestError(f"{store.path(EXPORT_MARKER)} is damaged ({error!r})") from None
+            if missing > 0 and is_whole:
+                raise RequestError(
+                    f"the export in {store.url} lacks {counted(missing, 'file')}. Run that export again to "
+                    "finish it; or for only the files that are there, give a pattern for them as --input"
+                )
+            return described
     return None
+
+
+def _missing_parts(store: Store, marker: dict[str, Any]) -> int:
+    rows = max((field["count"] for field in marker.get("fields", {}).values()), default=0)
+    names = store.names("data" if marker["--format"] == "hub" else "")
+    return int(-(-rows // marker["--rows_per_file"])) - sum(bool(_PART.match(name)) for name in names)
 
 
 def _described(marker: dict[str, Any], field: str) -> Exported | None:

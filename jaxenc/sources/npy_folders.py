@@ -49,20 +49,29 @@ class NpyFolders(Source):
             )
         return {name: url for name, url in folders.items() if locations.is_folder(url)}
 
-    def split(self, index: int) -> list[Unit]:
+    def _count(self) -> int:
         if (folder := self._folders.get(self.context.encoded_field or "")) is None:
             raise RequestError(
                 f"{self.input.url} holds codes, so give --encoded_field, one of {', '.join(self._folders)}"
             )
         numbers = (int(match[1]) for match in map(_FILE.fullmatch, Store(folder).names()) if match)
-        count = max(max(numbers, default=-1) + 1, sum(1 for _ in self._all_rows()))
-        pieces = even_pieces(count, self.context.shard_size or _SAMPLES_A_UNIT)
-        return [Unit(index, start, stop, size=stop - start) for start, stop in pieces]
+        return max(max(numbers, default=-1) + 1, sum(1 for _ in self._all_rows()))
+
+    def _numbers(self, unit: Unit) -> range:
+        return range(unit.start, max(unit.start, self._count()) if unit.stop is None else unit.stop)
+
+    def split(self, index: int) -> list[Unit]:
+        pieces = even_pieces(count := self._count(), self.context.shard_size or _SAMPLES_A_UNIT)
+        return [
+            Unit(index, start, stop if stop < count else None, size=stop - start) for start, stop in pieces
+        ]
 
     def stamp(self, unit: Unit) -> str | None:
         if not locations.is_folder(self.input.url):
             return None
-        files = [f"{url}/{n}.npy" for url in self._folders.values() for n in range(unit.start, unit.stop)]
+        files = [
+            f"{url}/{n}.npy" for url, n in itertools.product(self._folders.values(), self._numbers(unit))
+        ]
         return locations.short_hash(locations.stamps([*files, *(part.url for part in self._parts)]))
 
     @property
@@ -75,16 +84,16 @@ class NpyFolders(Source):
             yield from JsonLines(part, self.context).all_rows(None)
 
     def read(self, unit: Unit) -> Generator[Sample, None, None]:
-        cursor, self._cursor = self._cursor, None
+        cursor, self._cursor, numbers = self._cursor, None, self._numbers(unit)
         at, rows = cursor if cursor and cursor[0] <= unit.start else (0, self._all_rows())
-        own = itertools.islice(rows, unit.start - at, unit.stop - at)
+        own = itertools.islice(rows, numbers.start - at, numbers.stop - at)
         absent: Row = "no part-*.jsonl has its line, so the export is unfinished" if self._parts else {}
         padded = itertools.chain(own, itertools.repeat(absent))
-        numbered = zip(range(unit.start, unit.stop), padded, strict=False)
+        numbered = zip(numbers, padded, strict=False)
         yield from ordered_map(
             self._sample, numbered, REMOTE_READERS if locations.scheme(self.input.url) else 1
         )
-        self._cursor = (unit.stop, rows)
+        self._cursor = (numbers.stop, rows)
 
     def _sample(self, numbered: tuple[int, Row]) -> Sample:
         number, row = numbered

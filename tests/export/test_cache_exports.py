@@ -89,6 +89,15 @@ def test_an_inputs_own_name_gives_repeats_also_after_a_rewrite(cli, export, tmp_
     assert "another dataset" in refusal
 
 
+def test_the_toml_follows_a_folder_that_took_its_parents_place(export):
+    dataset("Z-Image", FLUX1)
+    export("musubi", output="x/inner")
+    os.rename("x", "parent")
+    os.rename("parent/inner", "x")
+    export("musubi")
+    assert config()["datasets"][0]["cache_directory"] == os.path.abspath("x/images-repeats-1")
+
+
 @pytest.mark.parametrize("format", ["musubi", "sd-scripts"])
 def test_a_rerun_mends_the_files_to_the_byte_and_keeps_the_users_toml(export, format):
     row = {"image_moments": moments(4, 6, log_variance=0)}

@@ -202,6 +202,24 @@ def test_what_other_tools_wrote(run, name, field, make):
     assert column(got, "label") == list(range(6)) and got.manifest["fields"]["label"]["type"] == "int"
 
 
+def test_a_rerun_notices_that_llamagens_folders_have_grown(run):
+    _llamagen("in")
+    run("in", "codes", "--shard_size=3")
+    write({"in/imagenet32_codes/6.npy": npy(GRIDS[0])})
+    assert "it held 3 samples, and now 4" in run("in", "codes", "--shard_size=3", exit=2)
+
+
+@pytest.mark.parametrize("format", ["parquet", "npy", "hub"])
+def test_an_unfinished_export_is_refused_unless_its_files_are_named(cli, run, labelled, format):
+    cli("export", f"--input={labelled}", "--output=export", f"--format={format}", "--rows_per_file=3")
+    *parts, last = sorted(pathlib.Path("export").rglob("*-0000[0-9][.-]*"))
+    last.unlink()
+    field = FIELDS.get(format, "image_codes")
+    assert "lacks 1 file. Run that export again" in run("export", field, exit=2)
+    if format != "npy":
+        assert len(run(last.parent / "*.parquet", field)) == 3 * len(parts)
+
+
 def test_rows_in_memory(tmp_path):
     rows = [{"codes": grid, "paths": ["a.jpg", "b.jpg"]} for grid in GRIDS]
     flags = {"model": "tiny", "resolution": 32, "encoded_field": "codes"}
