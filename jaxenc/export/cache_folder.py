@@ -24,7 +24,7 @@ from jaxenc.sources.formats import kind_of
 from jaxenc.transforms.captions import captions_in
 from jaxenc.wording import counted
 
-CONFIG = "dataset.toml"
+CONFIG, _EARLIER_CONFIG = "dataset.toml", "dataset.toml.old"
 _REPEATED = re.compile(r"([1-9][0-9]{0,2})_(.*)", re.DOTALL)
 _KEY_CHARACTERS = 48  # As many as `safe_names` keeps. A path's end says the most.
 
@@ -129,6 +129,9 @@ def write_config(export: Export, config: dict[str, Any], found: dict[str, dict[s
     quoted = (tomli_w.dumps({"path": absolute(export, name)}).partition("=")[2].strip() for name in found)
     earlier = export.store.read(CONFIG) or b""
     if not any(path.encode() in earlier for path in quoted):
+        if earlier:
+            export.store.write(_EARLIER_CONFIG, earlier)
+            yield f"{CONFIG} named another folder, so it is written anew. Its edits are in {_EARLIER_CONFIG}"
         export.store.write(CONFIG, tomli_w.dumps(config).encode())
     rows: collections.Counter[int] = collections.Counter()
     for subset in found.values():

@@ -8,6 +8,7 @@ import collections
 import functools
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -21,11 +22,13 @@ from jaxenc.export.export import Export, json_text
 from jaxenc.export.rows import Rows
 from jaxenc.export.sd_scripts_text import Arrays
 from jaxenc.format import normalization
+from jaxenc.wording import counted
 
 is_whole = cache_folder.is_whole
 
 _METADATA = "metadata.jsonl"
 _SDXL_STEP = 32
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
 class _Trainer(NamedTuple):
@@ -159,8 +162,9 @@ def _cached(export: Export, trainer: _Trainer, target: str, row: Row) -> Cached:
         "caption": _caption(export, trainer, row),
         "image_size": size,
     }
-    has_caption = {"has_caption": bool(metadata["caption"])}
-    return Cached(f"{size[0]}x{size[1]}", files, {"metadata": metadata} | has_caption)
+    facts = {"metadata": metadata, "has_caption": bool(metadata["caption"])}
+    facts["has_lines"] = any(map(_LINE_END.search, row.captions))
+    return Cached(f"{size[0]}x{size[1]}", files, facts)
 
 
 def _latents(export: Export, trainer: _Trainer, target: str, row: Row) -> Arrays:
@@ -199,7 +203,7 @@ def _caption(export: Export, trainer: _Trainer, row: Row) -> str:
     """Where sd-scripts embeds it at each step, it takes the first line, or with wildcards draws a line."""
     if trainer.text:
         return "".join(row.captions)
-    lines = "\n".join(caption.replace("\n", " ") for caption in row.captions) or row.subject
+    lines = "\n".join(_LINE_END.sub(" ", caption) for caption in row.captions) or row.subject
     return lines.replace("{", "{{").replace("}", "}}") if _draws_captions(export, trainer) else lines
 
 
@@ -226,6 +230,11 @@ def finish(export: Export, files: list[str]) -> Iterator[str]:
     general |= {"enable_wildcard": _draws_captions(export, trainer)}
     datasets = [{"resolution": list(size), "subsets": listed} for size, listed in by_size.items()]
     yield from cache_folder.write_config(export, {"general": general, "datasets": datasets}, subsets)
+    if count := sum(entry["has_lines"] for file in files for entry in cache_folder.entries(export, file)):
+        yield (
+            f"In {counted(count, 'row')} the caption has several lines. All are used, where sd-scripts would "
+            "take a file's first line; for a caption from each line, see encode's --caption_lines"
+        )
     yield cache_folder.instructions(export, _name(trainer), *_flags(export, trainer))
 
 

@@ -204,6 +204,11 @@ def _row(record: Encoded, pictures: list[tiles.Tile], caption: str | None) -> sh
 
 
 def _from_dataset(settings: DecodeSettings, log: Log) -> DecodeInput:
+    if os.path.isfile(settings.input):
+        raise RequestError(
+            f"{settings.input} is a file, but no .npy. Save its codes or latents with numpy.save; or give "
+            "the folder that `jaxenc encode` wrote"
+        )
     dataset = open_dataset(settings.input, allow_unfinished=True)
     if not len(dataset):
         raise RequestError(f"{settings.input} holds no records")

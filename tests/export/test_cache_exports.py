@@ -94,7 +94,9 @@ def test_the_toml_follows_a_folder_that_took_its_parents_place(export):
     export("musubi", output="x/inner")
     os.rename("x", "parent")
     os.rename("parent/inner", "x")
-    export("musubi")
+    edited = Path("x/dataset.toml").read_text() + "# Mine.\n"
+    Path("x/dataset.toml").write_text(edited)
+    assert "dataset.toml.old" in export("musubi") and Path("x/dataset.toml.old").read_text() == edited
     assert config()["datasets"][0]["cache_directory"] == os.path.abspath("x/images-repeats-1")
 
 

@@ -125,9 +125,10 @@ def test_each_size_is_a_dataset_whose_one_bucket_is_that_size(export):
 
 
 def test_captions_that_sd_scripts_embeds_are_lines_to_draw_from(export):
-    rows = [{"caption": ["a {b|c}", "two\nlines"]}, {"key": "1_sks dog/a", "caption": None}]
+    rows = [{"caption": ["a {b|c}", "two\r\nlines"]}, {"key": "1_sks dog/a", "caption": None}]
     dataset("SD 1.x and 2.x", SD, *rows, text_model={"layer": -2})
-    assert printed_flags(export("sd-scripts"))[1:] == [
+    assert "In 1 row the caption has several lines" in (said := export("sd-scripts"))
+    assert printed_flags(said)[1:] == [
         "--cache_latents",
         "--cache_latents_to_disk",
         "--clip_skip=2",

@@ -293,8 +293,10 @@ def test_a_wrong_request_is_refused(run, tmp_path, flags, words):
     assert not (tmp_path / "out").exists()
 
 
-def test_one_array_of_all_samples_is_refused(run):
+def test_a_file_of_all_samples_that_cannot_be_read_is_refused(cli, run):
     write({"all.npy": npy(GRIDS)})
+    np.savez("all.npz", GRIDS)
+    assert "numpy.save" in cli("decode", "--input=all.npz", "--model=tiny", "--grid=a.png", exit=2).err
     assert "a .npy file for each sample" in run("all.npy", "npy", exit=2)
 
 
