@@ -1,5 +1,6 @@
 """From a table's cell to a picture's bytes: held in the cell, in a file, or at a URL."""
 
+import math
 import os
 import posixpath
 from collections.abc import Mapping
@@ -19,6 +20,15 @@ class Reference(NamedTuple):
     """Under which the file goes into `Sample.fetched`."""
     cell: Any
     trusted: bool = False
+
+
+def is_empty(cell: Any) -> bool:
+    """In any of the ways that tables say so: null, blank text, pandas' NaN, or a Hub struct of nulls."""
+    if isinstance(cell, dict):
+        return all(map(is_empty, cell.values()))
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def embedded(cell: Any) -> bytes | None:

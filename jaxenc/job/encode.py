@@ -31,6 +31,7 @@ from jaxenc.progress import Log
 from jaxenc.sources.base import Input
 from jaxenc.storage import failures
 from jaxenc.storage.store import Store
+from jaxenc.survey.request_checks import require_pairs_in_line
 from jaxenc.survey.survey import Survey, survey
 from jaxenc.transforms.cutter import Cutter
 from jaxenc.transforms.user_transform import Transform
@@ -108,6 +109,8 @@ class EncodeRequest(PictureRequest):
         geometry, clips = self.encoding.geometry, self.encoding.clips
         clips.check_inputs({input.format for input in self.inputs}, self.log)
         found = self._survey(dict.fromkeys(clips.clip_times, "clip_times"))
+        if self.settings.max_loss < 1 and not (self.code.transform or self.settings.reading.where):
+            require_pairs_in_line(found.samples, found.layout, self._cutter.size)
         buckets = geometry.sizes if geometry.buckets else None
         return self._plan(found, self._described(), self._record_size(found), buckets)
 
@@ -169,16 +172,18 @@ class EncodeRequest(PictureRequest):
         output = self.settings.output
         return f"To keep its finished shards in any case, give --reuse={output} with a new --output"
 
-    def _maker(self, plan: Plan) -> RecordMaker:
+    @property
+    def _cutter(self) -> Cutter:
         encoding, text_encoding = self.encoding, self.settings.reading.text_encoding
         cutting = (encoding.geometry, encoding.decoding, encoding.clips, encoding.seed)
+        return Cutter(*cutting, self.fields, text_encoding, self.settings.encoding.clips.frames is not None)
+
+    def _maker(self, plan: Plan) -> RecordMaker:
         return RecordMaker(
             selection=self._selection(plan),
-            cutter=Cutter(
-                *cutting, self.fields, text_encoding, self.settings.encoding.clips.frames is not None
-            ),
+            cutter=self._cutter,
             encoders=[encoder.prepare for encoder in self.encoders],
-            captions=encoding.captions(plan.classes),
+            captions=self.encoding.captions(plan.classes),
             transform=self.code.transform,
             signatures=self.signatures,
         )

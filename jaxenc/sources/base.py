@@ -89,6 +89,8 @@ class Context:
     name_encoding: str | None = None
     fields: frozenset[str] = frozenset()
     """Parts of file names that are known to be picture fields."""
+    references: frozenset[str] = frozenset()
+    """The names in `--reference_fields`, in lower case."""
     encoded_field: str | None = None
     """The field that holds codes, in a job that reads no pictures."""
     sidecars: frozenset[str] | None = None

@@ -1,6 +1,7 @@
 """Folders of pictures and clips, with sidecar files, class folders or a metadata file."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,7 +18,7 @@ from jaxenc.sources.grouping import Group, composed
 from jaxenc.sources.joins.index import Facts, RowsByName, normalized, storable, store
 from jaxenc.sources.sample import CLIPS, Sample
 from jaxenc.sources.tables.formats import open_whole
-from jaxenc.sources.tables.table import Row
+from jaxenc.sources.tables.table import Row, names_media_file
 from jaxenc.sources.trees import FILES_A_UNIT, ListedFile, Tree, Walk, open_tree
 from jaxenc.storage import locations
 from jaxenc.storage.database import Database, temporary_index
@@ -36,6 +37,8 @@ class Metadata:
         self.path = path
         table, unit = open_whole(url, path, context)
         self.notes = table.notes(unit)
+        self.others: dict[str, str] = {}
+        """By column, the first picture that a row names apart from its own sample's files."""
 
         def build(database: Database) -> Facts:
             def entries() -> Iterator[tuple[list[str], tuple[str, Row]]]:
@@ -62,8 +65,17 @@ class Metadata:
                 f"{self.path} has no file_name column, only {', '.join(row)}. If its rows are the samples, "
                 "give that file as --input; if it isn't about the pictures, rename it"
             )
-        name = storable(str(row.pop(column) or "")).strip().replace("\\", "/") or "(an empty name)"
-        return posixpath.normpath(posixpath.join(posixpath.dirname(self.path), name)), row
+        picture = self._path_of(str(row.pop(column) or ""))
+        for name, cell in row.items():
+            if name not in self.others and isinstance(cell, str) and names_media_file(cell):
+                own, other = map(grouping.parse_name, (picture, path := self._path_of(cell)))
+                if own and other and own[0] != other[0] and not path.startswith(("/", "../")):
+                    self.others[name] = path
+        return picture, row
+
+    def _path_of(self, cell: str) -> str:
+        name = storable(cell).strip().replace("\\", "/") or "(an empty name)"
+        return posixpath.normpath(posixpath.join(posixpath.dirname(self.path), name))
 
     def rows_of(self, path: str) -> list[dict[str, Any]]:
         """Those that spell `path` as it is; or else those that spell its accents otherwise."""
@@ -202,6 +214,7 @@ class Folder(FileSource):
                 if table != (table := self.walk.metadata_file(folder)):
                     metadata = self._read_metadata(table) if table else None
                     if metadata and self.input.only is None:
+                        self._require_no_partners(metadata, unit)
                         missing.update(metadata.paths(unit.start, unit.stop))
             rows: list[dict[str, object]] = []
             notes = metadata.notes if metadata else []
@@ -220,6 +233,18 @@ class Folder(FileSource):
             if composed(path) not in seen and not self.is_left_out(path, unit):
                 problem = f"the metadata lists {path}, which isn't there"
                 yield Sample(os.path.splitext(path)[0], problem=problem), []
+
+    def _require_no_partners(self, metadata: Metadata, unit: Unit) -> None:
+        """A row's control or source would be taken for a sample that has no row."""
+        for column, path in metadata.others.items():
+            if not metadata.rows_of(path) and not self.is_left_out(path, unit):
+                with contextlib.suppress(SampleError):  # There is no such file.
+                    self.walk.tree.read(path, clip=True)
+                    raise RequestError(
+                        f"{metadata.path} names a second picture in {column!r}, and {path} would become a "
+                        "sample of its own. Give that table as --input, unpacked if it is in a zip. Each "
+                        "row is then a sample, and --image_fields or --pixel_fields can name its columns"
+                    )
 
     def _read_metadata(self, table: ListedFile) -> Metadata:
         version = (table.path, self.walk.tree.table_stamp(table))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxenc.errors import RequestError, SampleError, StorageError, UnitError
+from jaxenc.fetch import cells
 from jaxenc.sources.base import Context, Input, Unit
 from jaxenc.sources.reader import Reader, Tally, UnfitInput
 from jaxenc.sources.sample import CLIPS, MEDIA, Sample, sniff
@@ -22,6 +23,7 @@ _FIRST_SAMPLES = 64
 _FIRST_BYTES = 1 << 28
 _SAMPLES_TO_FIND_A_NAME = 10_000
 _LARGE_FILE = 1 << 20
+_FILE_START = 1 << 17
 _PICTURE_SIZE = ("image.height", "image.width")
 _BARE_SIZE = ("height", "width")
 
@@ -64,7 +66,8 @@ def name_hint(name: str, known: Iterable[str], shown: Iterable[str]) -> str:
 class _Names:
     """Looks for the fields that flags name."""
 
-    def __init__(self, reading: InputSettings, needed: Mapping[str, str]) -> None:
+    def __init__(self, reading: InputSettings, needed: Mapping[str, str], pictures: Sequence[str]) -> None:
+        self._pictures, self._masks = [*pictures], reading.mask_fields
         self._encoding, self._known, self._looked = reading.text_encoding, set[str](), 0
         self._unknown = {**needed, **reading.names_used()}
         self._of_size = [name for name in _PICTURE_SIZE if self._unknown.get(name) == "where"]
@@ -73,9 +76,10 @@ class _Names:
 
     @property
     def is_done(self) -> bool:
-        return not self._unknown or self._looked > _SAMPLES_TO_FIND_A_NAME
+        return not (self._unknown or self._pictures) or self._looked > _SAMPLES_TO_FIND_A_NAME
 
-    def look_in(self, sample: Sample) -> None:
+    def look_in(self, sample: Sample) -> bool:
+        """Whether it is the first sample to have one of the pictures."""
         self._looked += 1
         view = FieldView(sample, self._encoding)
         for name in list(self._unknown):
@@ -86,6 +90,10 @@ class _Names:
                     self._known.update(view.sources, sample.columns)
                     document = view.lookup("metadata")
                     self._known.update(document if isinstance(document, dict) else ())
+        fields = media_fields(tuple(sample.members), sample.columns, self._masks) if self._pictures else []
+        found = [name for name in self._pictures if any(field.answers_to([name]) for field in fields)]
+        self._pictures = [name for name in self._pictures if name not in found]
+        return bool(found)
 
     def measured(self) -> tuple[str, ...]:
         """Raises RequestError for a name that is neither a field nor the picture's size."""
@@ -97,17 +105,24 @@ class _Names:
 
 
 def first_look(
-    reading: InputSettings, inputs: list[Input], context: Context, needed: Mapping[str, str]
+    reading: InputSettings,
+    inputs: list[Input],
+    context: Context,
+    needed: Mapping[str, str],
+    pictures: Sequence[str],
 ) -> FirstLook:
-    """Splits the inputs into units. Then reads, of each format, the start of the first unit with pictures."""
+    """Splits the inputs into units. Then reads, of each format, the start of the first unit with pictures.
+
+    `pictures` are fields that flags name and that few samples may have, so it reads on to find one of each.
+    """
     contents = planning.split_inputs(inputs, context, reading.limit, lambda: reading.other_splits(inputs))
     context.progress.start("reading the first samples")
     reader = Reader(inputs, dataclasses.replace(context, classes=tuple(contents.classes), salvage=True))
-    names = _Names(reading, needed)
+    names = _Names(reading, needed, pictures)
     try:
         samples, bytes_cut = _first_samples(reading, inputs, contents.units, reader, names)
     except _HoldsTars:
-        return first_look(reading, inputs, dataclasses.replace(context, nested=True), needed)
+        return first_look(reading, inputs, dataclasses.replace(context, nested=True), needed, pictures)
     for sample in samples:
         with contextlib.suppress(SampleError):
             apply_template(sample, reading.path_template)
@@ -140,8 +155,7 @@ def _first_samples(
                     for count, sample in enumerate(stream, 1):
                         if not reader.context.nested and _is_tar(sample) and not settle(kept, (), ()):
                             raise _HoldsTars
-                        names.look_in(sample)
-                        if count <= _FIRST_SAMPLES and weight < _FIRST_BYTES:
+                        if names.look_in(sample) or (count <= _FIRST_SAMPLES and weight < _FIRST_BYTES):
                             weight += sample.weight()
                             kept.append(sample)
                         cut = _cut_large_files(sample)
@@ -175,12 +189,12 @@ def _is_tar(sample: Sample) -> bool:
 
 
 def _cut_large_files(sample: Sample) -> int:
-    """Planning needs only a picture's kind, which its first bytes tell. Returns the bytes that went."""
+    """Planning needs only a picture's kind and size, which its start tells. Returns the bytes that went."""
     before = sample.weight()
     if before > _LARGE_FILE:
         for name, data in sample.members.items():
             if isinstance(data, bytes) and name.rpartition(".")[2] in MEDIA:
-                sample.members[name] = data[:4096]
+                sample.members[name] = data[:_FILE_START]
         sample.fetched = {name: _start(data) for name, data in sample.fetched.items()}
         sample.columns = {name: _start(cell) for name, cell in sample.columns.items()}
     return before - sample.weight()
@@ -189,7 +203,7 @@ def _cut_large_files(sample: Sample) -> int:
 def _start(cell: Any) -> Any:
     if isinstance(cell, dict) and "bytes" in cell:
         return cell | {"bytes": _start(cell["bytes"])}
-    return cell[:4096] if isinstance(cell, bytes) and sniff(cell[:16]) else cell
+    return cell[:_FILE_START] if isinstance(cell, bytes) and sniff(cell[:16]) else cell
 
 
 def settle(
@@ -249,7 +263,7 @@ def settle(
         field.name
         for sample, fields in zip(samples, each, strict=True)
         for field in fields
-        if not field.is_column or sample.columns[field.source] is not None
+        if not field.is_column or not cells.is_empty(sample.columns[field.source])
     )
     usual = [name for name in seen + controls if 2 * filled[name] > usable]
     required = [*images, *(name for name in usual if name in controls or name in own_references)]

@@ -1,12 +1,14 @@
 """What the first samples give away: mistakes in the flags, and labels or masks that they overlook."""
 
 import contextlib
+import dataclasses
 import os
 import posixpath
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from jaxenc.errors import RequestError, SampleError
+from jaxenc.errors import RequestError, SampleError, UnitError
+from jaxenc.fetch import cells
 from jaxenc.sources import grouping, labels
 from jaxenc.sources.base import Input
 from jaxenc.sources.sample import MASK_NAMES, Sample
@@ -14,8 +16,10 @@ from jaxenc.storage import locations
 from jaxenc.survey.classes import look_like_classes
 from jaxenc.survey.first_samples import FirstLook, name_hint, values_of
 from jaxenc.survey.settings import InputSettings
+from jaxenc.transforms import media
 from jaxenc.transforms.fields import Fields, FieldView
-from jaxenc.transforms.layout import Layout
+from jaxenc.transforms.layout import Layout, MediaField
+from jaxenc.transforms.shared_crop import have_one_aspect
 from jaxenc.transforms.video import clip_times
 from jaxenc.transforms.where import Incomparable
 
@@ -70,6 +74,35 @@ def require_no_stray_maps(
             for name in view.sources:
                 if problem := fields.uncropped_map(view, name):
                     raise RequestError(f"the sample {sample.key}: {problem}")
+
+
+def require_pairs_in_line(
+    samples: list[Sample], layout: Layout, size: Callable[[Sample, MediaField], tuple[int, int]]
+) -> None:
+    """A sample whose pictures can't share a crop is skipped. If none's can, the flags are wrong."""
+    found = []
+    for sample in (it for it in samples if not it.problem):
+        try:
+            roles = layout.roles(sample)
+            first, *others = (it for it in (*roles.images, *roles.controls) if not it.is_reference)
+            places = cells.locations_of(media.references(sample, layout, None), sample)
+            if not others or any(locations.scheme(place.url) for place in places.values()):
+                return
+            files = {name: cells.read(place) for name, place in places.items()}
+            read = dataclasses.replace(sample, fetched=sample.fetched | files)
+            unlike = [it.name for it in others if not have_one_aspect(size(read, it), size(read, first))]
+        except (SampleError, UnitError, OSError):  # The job will say what is wrong with it.
+            return
+        if not unlike:
+            return
+        found.append((unlike[0], first.name))
+    if found:
+        other, own = found[0]
+        raise RequestError(
+            f"none of the first samples' pictures can share a crop: {other} has another aspect ratio than "
+            f"{own}. If they needn't line up, name one in --reference_fields. To skip all such samples, "
+            "give --max_loss=1"
+        )
 
 
 def field_warnings(fields: Fields, samples: list[Sample], layout: Layout) -> Iterator[str]:

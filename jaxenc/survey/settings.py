@@ -154,6 +154,7 @@ class InputSettings:
             text_encoding=self.text_encoding,
             name_encoding=self.name_encoding,
             fields=frozenset(fields),
+            references=frozenset(map(str.lower, self.reference_fields)),
             encoded_field=self.encoded_field,
             sidecars=frozenset(layout.sidecars) if layout else None,
             classes=tuple(classes),

@@ -56,7 +56,9 @@ def survey(
         input_specs.require_present(inputs)
         few_inputs = sum(input.format == "webdataset" for input in inputs) <= large_tars.FEW_TARS
         context = dataclasses.replace(reading.context(), few_inputs=few_inputs, progress=report)
-        look = first_look(reading, inputs, context, needed or {})
+        named = () if has_transform else reading.reference_fields + reading.pixel_fields  # It may add them.
+        pictures = [it for it in reading.mask_fields + named if it.lower() not in ("image", "video")]
+        look = first_look(reading, inputs, context, needed or {}, pictures)
         samples, classes, units = look.samples, look.contents.classes, look.contents.units
         split_checks.require_chosen_split(look)
         request_checks.require_listed_labels(look)

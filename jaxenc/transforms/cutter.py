@@ -174,7 +174,9 @@ class Cutter:
         """None for a still."""
         is_video = media.may_be_clip(data, field)
         if is_video or (self.animations and image.is_animated(data)):
-            return videos.next_clip(field, data, notes, is_animation=not is_video)
+            return videos.next_clip(
+                field, data, notes, is_animation=not is_video, is_reference=field.is_reference
+            )
         return None
 
     def _decode_still(self, field: MediaField, data: bytes | Image.Image) -> Decoded:

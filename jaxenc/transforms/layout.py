@@ -105,7 +105,7 @@ class Layout:
         known = [name for name in self.columns if name in sample.columns]
         if not known and not self.required:  # A later table that names its columns otherwise.
             known = media_columns([sample])
-        return tuple(name for name in known if sample.columns[name] is not None)
+        return tuple(name for name in known if not cells.is_empty(sample.columns[name]))
 
 
 @functools.lru_cache(1024)

@@ -50,7 +50,7 @@ class SharedCrop:
             if not self._extent:
                 self.bucket, self._geometry = self._geometry.for_picture(*size)
                 self.size, self._extent = size, extent
-            elif like and not _have_one_aspect(size, self.size):
+            elif like and not have_one_aspect(size, self.size):
                 raise SampleError(
                     "it has another aspect ratio than the sample's first picture, so one crop can't line "
                     "them up. If they needn't line up, name one in --reference_fields. The sizes: "
@@ -70,7 +70,7 @@ class SharedCrop:
         return np.stack(views) if self._geometry.view_shape else views[0]
 
     def _as_the_picture(self, mask: Image.Image) -> list[np.ndarray]:
-        if not _have_one_aspect(mask.size, self.size):
+        if not have_one_aspect(mask.size, self.size):
             raise SampleError(f"the mask has another aspect ratio than its picture: {self._sizes(mask.size)}")
         return self._geometry.cut(mask, self._draw, like=self._extent, mask=True)
 
@@ -82,7 +82,7 @@ def _by_view(frames: list[list[np.ndarray]]) -> Views:
     return [list(view) for view in zip(*frames, strict=True)]
 
 
-def _have_one_aspect(one: tuple[int, int], other: tuple[int, int]) -> bool:
+def have_one_aspect(one: tuple[int, int], other: tuple[int, int]) -> bool:
     """But for the rounding of the smaller size."""
     (width, height), (wide, high) = sorted([one, other])
     return abs(width * high - height * wide) <= max(wide, high)

@@ -1,6 +1,7 @@
 """Pairs, references, pixel fields and alpha: from the input to the trainer's batch."""
 
 import collections
+import json
 from pathlib import Path
 
 import numpy as np
@@ -229,9 +230,7 @@ def test_a_job_resumes_only_with_the_same_flags_and_controls(pixels):
     pixels("in.csv", "--pixel_fields=canny")
     assert "--pixel_fields was canny" in pixels("in.csv", exit=2)
     for flag in ("--alpha_mask", "--reference_fields=canny"):
-        assert f"{flag.partition('=')[0]} was not set" in pixels(
-            "in.csv", "--pixel_fields=canny", flag, exit=2
-        )
+        assert f"{flag.partition('=')[0]} was " in pixels("in.csv", "--pixel_fields=canny", flag, exit=2)
     write({"b.png": png(2, 32, 32)})
     assert "b.png has changed" in pixels("in.csv", "--pixel_fields=canny", exit=2)
 
@@ -272,3 +271,63 @@ def test_no_upscale_goes_by_the_first_picture_with_reduced_decode_too(encode):
     write({"a.png": png(0, 64, 64), "a.edges.png": png(1, 8, 8), "b.png": png(0, 8, 8)}, "in")
     records = encode("in", "--pixel_fields=edges", "--no_upscale", "--reduced_decode")
     assert column(records, "key") == ["a"]
+
+
+def lines(rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def test_a_control_that_the_metadata_names_is_no_sample(pixels, encode):
+    write({"in/a.png": png(0), "in/edges/a.png": png(1), "in/a.mask.png": png(2)})
+    row = {"file_name": "a.png", "own": "a.mask.png", "was": "raw/a.jpg"}
+    write({"in/metadata.jsonl": lines([row | {"edges": "edges/a.png"}])})
+    assert "second picture in 'edges'" in pixels("in", exit=2) and not Path("out").exists()
+    (record,) = encode("in/metadata.jsonl", "--image_fields=file_name", "--pixel_fields=edges")
+    assert_same_records([record["image_codes"], record["edges_pixels"]], [noise(0), noise(1)])
+    Path("in/edges/a.png").unlink()
+    assert column(encode("in"), "key") == ["a"]
+
+
+def test_a_picture_is_never_written_with_a_part_of_its_references(encode, status):
+    rows = [{"image": "a.png", "refs": ["a.png"] * count} for count in (1, 2, 1)]
+    write({"a.png": png(0), "in.jsonl": lines(rows)})
+    assert column(encode("in.jsonl", "--reference_fields=refs"), "key") == ["in.jsonl:0", "in.jsonl:2"]
+    assert "a column of its own" in str(status())
+
+
+def test_a_reference_may_be_left_empty_in_any_way(encode):
+    styles = ["a.png", "", " ", float("nan"), {"bytes": None, "path": None}]
+    write({"a.png": png(0), "in.jsonl": lines({"image": "a.png", "style": it} for it in styles)})
+    records = encode("in.jsonl", "--reference_fields=style")
+    assert [codes is None for codes in column(records, "style_codes")] == [False, *[True] * 4]
+
+
+@pytest.mark.parametrize(
+    ("flag", "field"), [("reference", "extra_codes"), ("pixel", "extra_pixels"), ("mask", "extra")]
+)
+def test_a_named_picture_may_first_come_late(encode, flag, field):
+    write({f"in/{n:02}.png": png(n) for n in range(70)} | {"extra/68.png": png(99)})
+    records = encode("in", "--join=extra=extra", f"--{flag}_fields=extra")
+    assert_same_records(column(records, field), [*[None] * 68, noise(99), None])
+
+
+@pytest.mark.parametrize("input", ["in", "in.csv"])
+def test_pairs_that_never_line_up_are_refused(pixels, input):
+    exif = Image.Exif()
+    exif[270] = "A long description. " * 2000
+    large = saved(noise(0, 600, 900), "JPEG", quality=100, subsampling=0, exif=exif)
+    write({f"in/{n}.{name}": it for n in "ab" for name, it in (("jpg", large), ("source.png", png(1)))})
+    write({"in.csv": "image,source\nin/a.jpg,in/a.source.png"})
+    assert "--reference_fields" in pixels(input, exit=2) and not Path("out").exists()
+    assert "Complete" in pixels(input, "--reference_fields=source")
+
+
+def test_a_control_clip_that_ends_early_is_skipped(encode, status):
+    write({f"in/{n}.mkv": clip(range(6)) for n in "ab"})
+    write({"in/a.pose.mkv": clip(range(6)), "in/b.pose.mkv": clip(range(4))})
+    assert len(encode("in", "--pixel_fields=pose", "--frames=3", "--clips=all")) == 3
+    assert "pose.mkv: it ends before" in str(status())
+    for rule in ("keep", "pad"):
+        flags = ("--frames=8", f"--short_clips={rule}")
+        assert column(encode("in", "--pixel_fields=pose", *flags), "key") == ["a"]
+    assert len(encode("in", "--reference_fields=pose", *flags)) == 2

@@ -113,6 +113,9 @@ def one_for_each_picture(sample: Sample, context: Context) -> Iterator[Sample]:
     lengths = {len(row[name]) for name in names} - {0}
     if not names:
         yield sample
+    elif max(lengths, default=0) > 1 and context.references.issuperset(map(str.lower, names)):
+        problem = f"it lists several references in {' and '.join(names)}; give each a column of its own"
+        yield Sample(sample.key, problem=problem)
     elif len(lengths) > 1:
         sizes = ", ".join(f"{len(row[name])} in {name}" for name in names)
         problem = f"its lists of pictures differ in length ({sizes}); see --image_fields"

@@ -56,7 +56,7 @@ class OpenVideos:
         self.readers: dict[Hashable, ClipReader] = {}
 
     def next_clip(
-        self, name: Hashable, data: Any, notes: list[Note], *, is_animation: bool
+        self, name: Hashable, data: Any, notes: list[Note], *, is_animation: bool, is_reference: bool
     ) -> Iterator[Image.Image] | None:
         """Opens the file at once, and decodes the frames as they are taken. None if the file is a still."""
         if name not in self.readers:
@@ -69,7 +69,22 @@ class OpenVideos:
             except IsStill:
                 return None
             self.readers[name] = ClipReader(self._files[-1], self._clips, self._stretch())
-        return self.readers[name].next_clip(notes)
+        return self._in_step(self.readers[name], notes, is_reference)
+
+    def _in_step(self, reader: ClipReader, notes: list[Note], is_reference: bool) -> Iterator[Image.Image]:
+        """Only the sample's first video may end its records without a word, or decide a clip's length."""
+        first = next(iter(self.readers.values()))
+        try:
+            yield from reader.next_clip(notes)
+        except NoMoreClips:
+            if reader is first:
+                raise
+            raise SampleError("it ends before the sample's first video, whose rest is left out") from None
+        if reader.length != first.length and not is_reference:
+            raise SampleError(
+                "it has another length than the sample's first clip. If they needn't line up, name one in "
+                f"--reference_fields. The frames: '{reader.length}' for '{first.length}'"
+            )
 
     @property
     def timing(self) -> Timing | None:

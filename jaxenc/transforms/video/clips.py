@@ -56,6 +56,8 @@ class ClipReader:
             self._chosen = itertools.islice(every, 0, None, clips.frame_stride)
         self.timing: Timing | None = None
         """Of the last clip that was taken whole."""
+        self.length = 0
+        """Its frames, before any padding."""
 
     def next_clip(self, notes: list[Note]) -> Iterator[Image.Image]:
         """Its upright RGB frames. At their end it may raise NoMoreClips, or SampleError for a first clip."""
@@ -84,6 +86,7 @@ class ClipReader:
             raise SampleError(_FROZEN)
         if not times or (len(times) < wanted and rule == "skip"):
             raise NoMoreClips if self.timing else SampleError(self._too_short(len(times)))
+        self.length = len(times)
         self.timing = Timing(self._clips.fps or self._measured_rate(times), round(times[0], 6))
         yield from itertools.repeat(picture, wanted - len(times) if rule == "pad" else 0)
 
