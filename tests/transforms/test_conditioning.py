@@ -229,8 +229,9 @@ def test_a_job_resumes_only_with_the_same_flags_and_controls(pixels):
     write({"a.png": png(0), "b.png": png(1), "in.csv": "image,canny\na.png,b.png"})
     pixels("in.csv", "--pixel_fields=canny")
     assert "--pixel_fields was canny" in pixels("in.csv", exit=2)
-    for flag in ("--alpha_mask", "--reference_fields=canny"):
-        assert f"{flag.partition('=')[0]} was " in pixels("in.csv", "--pixel_fields=canny", flag, exit=2)
+    for flag, before in (("--alpha_mask", "False"), ("--reference_fields=canny", "not set")):
+        said = pixels("in.csv", "--pixel_fields=canny", flag, exit=2)
+        assert f"{flag.partition('=')[0]} was {before}" in said
     write({"b.png": png(2, 32, 32)})
     assert "b.png has changed" in pixels("in.csv", "--pixel_fields=canny", exit=2)
 
