@@ -11,10 +11,12 @@ from jaxenc.models.loading.files import Folder
 from jaxenc.models.text.pipelines import Chat
 
 
-def read_template(folder: Folder) -> str:
-    if "chat_template.jinja" in folder.entries():
-        return folder.fetch("chat_template.jinja").read_text(encoding="utf-8")
-    for name in ("chat_template.json", "tokenizer_config.json"):
+def read_template(folder: Folder, chat: Chat) -> str:
+    names = ["chat_template.jinja", "tokenizer_config.json"]
+    names.insert(0 if chat.by_processor else 2, "chat_template.json")
+    for name in names:
+        if name.endswith(".jinja") and name in folder.entries():
+            return folder.fetch(name).read_text(encoding="utf-8")
         found = folder.read_json(name, optional=True).get("chat_template")
         if isinstance(found, list):
             found = next((each["template"] for each in found if each["name"] == "default"), None)

@@ -4,7 +4,7 @@ Attributes carry transformers' names, less the prefixes in `stored_names`. Array
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -88,7 +88,10 @@ class DecoderArchitecture(TextArchitecture):
         width, heads, layers = text["hidden_size"], text["num_attention_heads"], text["num_hidden_layers"]
         bias = bool(text.get("attention_bias")) and family.startswith(("llama", "qwen3"))
         slides = family == "mistral" or text.get("use_sliding_window")
-        slides = slides and "sliding_attention" in (text.get("layer_types") or ["sliding_attention"])
+        if kinds := text.get("layer_types"):
+            slides = slides and "sliding_attention" in kinds
+        elif family != "mistral":
+            slides = slides and layers > (text.get("max_window_layers") or 0)
         return cls(
             family=family,
             is_multimodal=model_type in _MULTIMODAL,
@@ -115,6 +118,14 @@ class DecoderArchitecture(TextArchitecture):
 
     def network(self) -> "Decoder":
         return Decoder(self)
+
+    def refuse_lookalike(self, names: Iterable[str]) -> None:
+        is_plain = not any("visual." in name or "language_model." in name for name in names)
+        if self.family == "qwen3_vl" and self.is_multimodal and is_plain:
+            raise RequestError(
+                "it has no vision tower, so these look like Qwen3's weights, and this model is Qwen3-VL. If "
+                "they are Qwen3-VL's, put the file beside its config.json as model.safetensors."
+            )
 
 
 def _refuse_unbuilt(config: Mapping[str, Any], rope: Mapping[str, Any]) -> None:

@@ -21,6 +21,11 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MISTRAL_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _GENERIC = ("", "PreTrainedTokenizer", "TokenizersBackend")
 _END = "<|endoftext|>"
 _SPECIAL_TOKENS = {
@@ -59,9 +64,14 @@ def load_decoder_tokenizer(folder: Folder, kind: TokenizerKind, named_class: str
     for name in ("split_special_tokens", "sanitize_control_tokens"):
         if config.get(name):
             raise RequestError(f"{folder.label}: {name} is not supported.")
+    model = folder.read_json("config.json", optional=True)
+    if not named_class and model.get("model_type") == "qwen2":
+        named_class = "Qwen2Tokenizer"  # `AutoTokenizer` distrusts the class that these models state.
     with errors_of_tokenizer(folder):
         if _side("truncation", config, saved, "right") != "right":
             raise RequestError(f"{folder.label}: its truncation_side is left, and only right is supported.")
+        if config.get("fix_mistral_regex") and _has_old_mistral_words(model, saved):
+            saved["pre_tokenizer"]["pretokenizers"][0] = _split(_MISTRAL_WORDS)
         name = (named_class or config.get("tokenizer_class") or "").removesuffix("Fast")
         config = _SPECIAL_TOKENS.get(name, {}) | config | {"tokenizer_class": name}
         if "added_tokens_decoder" in config and name not in ("Qwen2Tokenizer", "GPT2Tokenizer"):
@@ -86,6 +96,20 @@ def load_decoder_tokenizer(folder: Folder, kind: TokenizerKind, named_class: str
         )
         tokenizer.encode("")
     return tokenizer
+
+
+def _has_old_mistral_words(model: Json, saved: Json) -> bool:
+    """As transformers decides. It needs the model's config.json, which no pipeline keeps by its tokenizer."""
+    is_old = (model.get("transformers_version") or "") < "5"
+    return (
+        is_old
+        and model.get("model_type") in ("mistral", "mistral3")
+        and len(saved["model"]["vocab"]) > 100_000
+    )
+
+
+def _split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def _side(what: str, config: Json, saved: Json, default: str) -> str:
@@ -132,7 +156,7 @@ def _rules(family: str, folder: Folder, saved: Json, config: Json) -> Rules:
         "use_regex": True,
     }
     if name == "Qwen2Tokenizer":
-        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+        words = _split(_QWEN_WORDS)
         splitter = {"type": "Sequence", "pretokenizers": [words, splitter | {"use_regex": False}]}
         normalizer = {"type": "NFC"}
     elif name == "LlamaTokenizer":

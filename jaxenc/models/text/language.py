@@ -171,7 +171,8 @@ def _prompter(
     if prompt.closing and tokenizer.pads_left:
         raise RequestError(f"{folder.label}: its padding_side is left, and {pipeline.name} needs right.")
     with errors_of_tokenizer(folder):
-        prompter = Prompter(prompt, tokenizer, chat.read_template(folder) if prompt.chat else None, length)
+        template = chat.read_template(folder, prompt.chat) if prompt.chat else None
+        prompter = Prompter(prompt, tokenizer, template, length)
         if prompter.depends_on_the_date():
             raise RequestError(f"{folder.label}: its chat template gives the date, so a rerun would differ.")
     return prompter

@@ -33,6 +33,8 @@ class Chat:
     """A message's content is a list of typed parts, and not a string."""
     opens_reply: bool = True
     thinking: bool | None = None
+    by_processor: bool = False
+    """transformers' processors prefer a `chat_template.json`, and its tokenizers don't."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,7 +177,7 @@ PIPELINES = (
         _DECODER,
         512,
         prompt=Prompt(
-            chat=Chat(system=_FLUX2_SYSTEM, has_parts=True, opens_reply=False),
+            chat=Chat(system=_FLUX2_SYSTEM, has_parts=True, opens_reply=False, by_processor=True),
             removed="[IMG]",
             special_tokens="unless present",
         ),

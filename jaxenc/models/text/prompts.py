@@ -46,7 +46,8 @@ class Prompter:
         ids, room = self.tokenizer.encode(text), max(0, self._limit - len(start) - len(end))
         if not (ids or start or end):  # A model can't run on nothing, and an embedding needs a row.
             special = self.tokenizer.special_tokens
-            ids = self.tokenizer.encode(special.get("bos_token") or special.get("eos_token", ""))
+            stand_in = special.get("bos_token") or special.get("eos_token") or special.get("pad_token", "")
+            ids = self.tokenizer.encode(stand_in)
         return [*start, *ids[:room], *end, *self._closing_ids()], len(ids) > room
 
     def most_ids(self) -> int:

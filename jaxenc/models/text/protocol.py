@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
 import jax
@@ -74,6 +74,9 @@ class TextArchitecture(abc.ABC):
     @abc.abstractmethod
     def network(self) -> StoredNetwork:
         """With shapes in place of weights."""
+
+    def refuse_lookalike(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Refuses a file without a config whose weights fit, but whose `names` are another model's."""
 
     @property
     def max_tokens(self) -> int | None:

@@ -74,6 +74,9 @@ def load_weights(
     refuse_quantized(stored, source)
     config = (files.folder / "config.json").label
     places = _match(network, list(stored), f"{source}: the weights don't fit {config}")
+    if files.named_weights:
+        with errors_naming(source):
+            architecture.refuse_lookalike(stored)
     shapes, tree = jax.tree.flatten(network)
     leaves: list[Any] = [None] * len(shapes)
     digests = {}

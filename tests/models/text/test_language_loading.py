@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import text_models
 from embed_captions import embed_captions
-from language_models import write_case, write_published
+from language_models import write_case, write_published, write_tokenizer
 from model_files import torch_bytes
 from safetensors.numpy import load_file, save_file
 from text_models import write_json
@@ -91,6 +91,60 @@ def test_one_file_stands_in_for_a_pipelines_weights(tmp_path):
         load(file)
     with pytest.raises(RequestError, match="is not a file"):
         load(root, root)
+
+
+@pytest.mark.parametrize("name", ["krea_layers", "ideogram"])
+def test_qwen3s_file_is_not_taken_for_qwen3_vls(name, tmp_path):
+    """ComfyUI's files of the two have the same names and shapes, but for the vision tower."""
+    before, file = load(write_case(name, tmp_path)).identity, tmp_path / "qwen.safetensors"
+    tower = take_weights(tmp_path / "text_encoder")
+    flat = {name.replace("language_model.", ""): weight for name, weight in tower.items()}
+    for weights in (tower, flat | {"model.visual.pos_embed.weight": ONE}):
+        save_file(weights, file)
+        assert load(tmp_path, file).identity == before
+    save_file(flat, file)
+    with pytest.raises(RequestError, match=r"qwen\.safetensors: .*Qwen3's weights"):
+        load(tmp_path, file)
+    file.rename(tmp_path / "text_encoder" / "model.safetensors")
+    assert load(tmp_path).identity == before
+
+
+@pytest.mark.parametrize(("name", "is_heeded"), [("z_image", False), ("dev", True)])
+def test_only_a_processor_prefers_chat_template_json(name, is_heeded, tmp_path):
+    before = load(write_case(name, tmp_path)).identity
+    write_json(tmp_path / "tokenizer" / "chat_template.json", {"chat_template": "a"})
+    assert (load(tmp_path).identity != before) == is_heeded
+
+
+def test_a_bare_qwen2_gets_qwens_tokenizer_whatever_its_files_name(tmp_path):
+    write_tokenizer(write_case("qwen2", tmp_path), "tekken")
+    task = load(tmp_path).prepare.task
+    np.testing.assert_array_equal(task("Caf\u00e9", []).items, task("Cafe\u0301", []).items)
+
+
+@pytest.mark.parametrize(("version", "splits"), [("4.57.3", True), ("5.0.0", False)])
+def test_fix_mistral_regex_is_heeded_where_transformers_heeds_it(version, splits, tmp_path):
+    saved = json.loads((write_case("mistral", tmp_path) / "tokenizer.json").read_text())
+    vocabulary = saved["model"]["vocab"]
+    vocabulary |= {f"_{n}": n for n in range(len(vocabulary), 100_001)} | {"aC": 100_001}
+    saved["model"]["merges"].insert(0, ["a", "C"])
+    write_json(tmp_path / "tokenizer.json", saved)
+    edit_json(tmp_path / "tokenizer_config.json", fix_mistral_regex=True)
+    edit_json(tmp_path / "config.json", transformers_version=version)
+    encode = load(tmp_path).prepare.task.prompter.tokenizer.encode
+    assert (encode("aCat") == encode("a") + encode("Cat")) == splits
+
+
+def test_the_pad_token_stands_in_for_an_empty_caption_if_no_other_can(tmp_path):
+    edit_json(write_case("llama", tmp_path) / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    task = load(tmp_path).prepare.task
+    np.testing.assert_array_equal(task("", []).items, task("<|im_end|>", []).items)
+
+
+def test_a_sliding_window_that_no_layer_has_is_no_fault(tmp_path):
+    before = load(write_case("z_image", tmp_path)).identity
+    _config(use_sliding_window=True, sliding_window=8, max_window_layers=3)(tmp_path)
+    assert load(tmp_path).identity == before
 
 
 def test_clip_and_t5_take_a_file_each(tmp_path):
