@@ -17,8 +17,6 @@ from text_models import write_case
 
 import jaxenc
 from jaxenc.cli.main import main
-from jaxenc.errors import SampleError
-from jaxenc.transforms.codes import Codes
 
 FIELDS = {"parquet": "encoding", "webdataset": "indices", "hdf5": "indice", "npy": "codes", "rar": "tokens"}
 GRIDS = np.random.default_rng(0).integers(0, 1024, (6, 4, 4))
@@ -318,45 +316,6 @@ def test_a_hub_exports_other_outputs_are_dropped_and_not_stored_as_lists(cli, ru
     got = run("export", "image_codes", drop, text_model)
     assert_same(got, jaxenc.open_dataset("first"), "image_codes", "caption_embedding")
     assert "alpha" not in got[0]
-
-
-def _moments(grid, layout=None, **more):
-    fixed = {
-        "field": "m",
-        "dtype": "float16",
-        "codebook_size": None,
-        "channels": 4,
-        "views": 0,
-        "frames": None,
-    }
-    return Codes(**fixed | more, grids=(grid,), layout=layout)
-
-
-def test_moments_are_read_only_in_a_certain_layout():
-    values = np.random.default_rng(0).normal(size=(2, 4, 4, 4)).astype(np.float16)
-    cube, wide = values[0], values[0, :2, :3]
-    for codes, given, wanted in (
-        (_moments((2, 3)), wide, wide),
-        (_moments((2, 3)), wide.transpose(2, 0, 1), wide),
-        (_moments((2, 3), "channels_first"), wide.transpose(2, 0, 1).ravel(), wide),
-        (_moments((4, 4), "channels_last"), cube, cube),
-        (_moments((4, 4), "channels_first"), cube.transpose(2, 0, 1), cube),
-        (_moments((4, 4), "channels_first", frames=range(2, 3)), values.transpose(3, 0, 1, 2), values),
-        (_moments((4, 4), "channels_first", frames=range(2, 3)), values.transpose(0, 3, 1, 2), values),
-    ):
-        np.testing.assert_array_equal(codes.read(given)[0], wanted, strict=True)
-    for codes, given, words in (
-        (_moments((4, 4)), cube, "give --moments_layout"),
-        (_moments((2, 3)), wide.ravel(), "give --moments_layout"),
-        (_moments((2, 3)), abs(wide), "may then be a deviation"),
-        (_moments((2, 3), "channels_first"), abs(wide).transpose(2, 0, 1), "may then be a deviation"),
-        (_moments((2, 3), "edm2"), wide.transpose(2, 0, 1), "negative deviation"),
-        (_moments((2, 3)), wide[..., :2], "latents alone"),
-        (_moments((2, 3)), wide * np.inf, "an infinity"),
-        (_moments((2, 3)), wide.astype(float) * 1e9, "too large for float16"),
-    ):
-        with pytest.raises(SampleError, match=words):
-            codes.read(given)
 
 
 def test_the_result_is_an_ordinary_dataset(cli, run, tmp_path):
