@@ -120,6 +120,7 @@ def test_every_command_that_is_shown_parses(parse):
 def test_every_flag_that_is_named_exists(cli):
     known = "".join(cli(*name.split(), "--help").out for name in main.COMMANDS) + "--help "
     known += "--nodes --ntasks --gpus --array --wrap --cpus "  # Slurm's.
+    known += "--apply_t5_attn_mask --skip_cache_check --validation_split "  # sd-scripts'.
     known += "--data --num "  # REPA's and EDM2's.
     known += "".join(path.read_text() for path in (*ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.py")))
     for page in PAGES:
