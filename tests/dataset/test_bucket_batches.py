@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import pickle
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -124,14 +125,15 @@ def test_a_bucket_smaller_than_a_batch_fills_it_with_repeats(dataset, size, host
     assert_same_records(itertools.islice(restored, len(steps) - 1), each[0][1:])
 
 
-def test_more_shards_than_may_stay_open_are_read_in_runs(path, monkeypatch):
+def test_more_shards_than_may_stay_open_are_read_in_runs(path, monkeypatch, tmp_path):
     wanted = numbers(batches(path, 7, epochs=1))
     opened, original = [], shards.open_reader
     monkeypatch.setattr(shards, "open_reader", lambda *given: opened.append(given) or original(*given))
-    dataset = jaxenc.open_dataset(path)
+    # A copy, since an earlier test's iterator may still be reading ahead in `path`.
+    dataset = jaxenc.open_dataset(shutil.copytree(path, tmp_path / "own"))
     dataset.files.max_open = 2
     assert numbers(batches(dataset, 7, epochs=1)) == wanted
-    assert len(opened) == 40
+    assert sum(name.startswith(str(tmp_path)) for name, _ in opened) == 40
 
 
 def test_a_remote_shard_is_downloaded_about_once_even_for_a_rare_bucket(path, bucket, monkeypatch):
@@ -142,7 +144,7 @@ def test_a_remote_shard_is_downloaded_about_once_even_for_a_rare_bucket(path, bu
     monkeypatch.setattr(streams, "local_path", lambda url, *rest: opened.append(url) or original(url, *rest))
     monkeypatch.setattr(files, "_WINDOW_BYTES", 0)
     assert sorted(numbers(batches("gs://bucket/codes", 4, epochs=1, drop_remainder=False))) == ALL
-    assert len(opened) == 40
+    assert sum(url.startswith("gs://") for url in opened) == 40
 
 
 def test_a_billion_records_take_little_memory(path):

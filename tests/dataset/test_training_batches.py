@@ -1,6 +1,7 @@
 """`training_batches`, and the orders behind it."""
 
 import itertools
+import shutil
 
 import grain
 import numpy as np
@@ -62,14 +63,15 @@ def test_hosts_take_disjoint_shares(numbered):
     assert sorted(number for share in shares(drop_remainder=False) for number in share) == list(range(120))
 
 
-def test_more_shards_than_may_stay_open_are_read_in_runs(numbered, monkeypatch):
+def test_more_shards_than_may_stay_open_are_read_in_runs(numbered, monkeypatch, tmp_path):
     wanted = numbers(take(numbered, 99, 7, epochs=2))
     opened, original = [], shards.open_reader
     monkeypatch.setattr(shards, "open_reader", lambda *given: opened.append(given) or original(*given))
-    dataset = jaxenc.open_dataset(numbered)
+    # A copy, since an earlier test's iterator may still be reading ahead in `numbered`.
+    dataset = jaxenc.open_dataset(shutil.copytree(numbered, tmp_path / "own"))
     dataset.files.max_open = 2
     assert numbers(take(dataset, 99, 7, epochs=2)) == wanted
-    assert len(opened) <= 3 * 12
+    assert 12 <= sum(name.startswith(str(tmp_path)) for name, _ in opened) <= 3 * 12
 
 
 def test_codes_are_widened_and_varying_fields_padded(images):
