@@ -235,6 +235,7 @@ def finish(export: Export, files: list[str]) -> Iterator[str]:
             f"In {counted(count, 'row')} the caption has several lines. All are used, where sd-scripts would "
             "take a file's first line; for a caption from each line, see encode's --caption_lines"
         )
+    yield "Don't give sd-scripts --validation_split: with these files it would validate on the training rows"
     yield cache_folder.instructions(export, _name(trainer), *_flags(export, trainer))
 
 

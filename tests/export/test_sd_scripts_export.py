@@ -128,6 +128,7 @@ def test_captions_that_sd_scripts_embeds_are_lines_to_draw_from(export):
     rows = [{"caption": ["a {b|c}", "two\r\nlines"]}, {"key": "1_sks dog/a", "caption": None}]
     dataset("SD 1.x and 2.x", SD, *rows, text_model={"layer": -2})
     assert "In 1 row the caption has several lines" in (said := export("sd-scripts"))
+    assert "Don't give sd-scripts --validation_split" in said
     assert printed_flags(said)[1:] == [
         "--cache_latents",
         "--cache_latents_to_disk",
